@@ -1,0 +1,180 @@
+"""Every setting of a run. The flags, their help and the components' defaults come from here."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from imrl.errors import ImrlError, suggestion
+
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Frames = Annotated[int, Field(ge=0, le=10**12)]
+Interval = Annotated[int, Field(ge=1, le=10**12)]
+Width = Annotated[int, Field(ge=1, le=4096)]
+Episodes = Annotated[int, Field(ge=1, le=1_000_000)]
+
+MAX_ENVS = 65_536
+MAX_BATCH = 2**20
+
+PAPER = {
+    "encoder": "cnn",
+    "dru": "relaxed",
+    "price_ceiling": None,
+    "message_advantage": "explorer",
+    "message_norm": False,
+    "trust_region": 0.0,
+    "warmup": 0,
+    "ramp": 0,
+}
+
+
+class Config(BaseModel):
+    """The settings of one run. A bad value raises `ImrlError`, which names it."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    env: str = "MiniGrid-MemoryS11-v0"
+    """The task: a MiniGrid id."""
+    setup: Literal["standard", "complete", "random", "immarl"] = "immarl"
+    """Who decides to inquire: never, always, a coin, or a learned gate that pays."""
+    preset: Literal["default", "paper"] = "default"
+    """`paper` is the paper as written. Settings that you give override it."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds the weights, the sampling and the levels."""
+    frames: Interval = 1_000_000
+    """Frames to train for, rounded up to whole batches."""
+    out: Annotated[str, Field(min_length=1)] | None = None
+    """The run folder. By default, a new one under runs/."""
+
+    fixed_price: Weight | None = None
+    """Sell every message at this price, in place of a learned one (`immarl` only)."""
+    price_scale: Positive = 0.01
+    """A learned price is this times the softplus of a Gaussian."""
+    price_noise: Positive = 0.5
+    """The deviation of that Gaussian."""
+    price_ceiling: Positive | None = 0.05
+    """The most that a learned price can be; `none` lifts the limit."""
+    warmup: Frames = 100_000
+    """Frames for which messages are free."""
+    ramp: Frames = 100_000
+    """Frames after the warm-up over which the charge rises to the full price."""
+    dru: Literal["binary", "relaxed"] = "binary"
+    """The gate in training: 1{i + noise > 0}, or the paper's logistic(i + noise)."""
+    dru_noise: Positive = 2.0
+    """The deviation of the gate's noise."""
+    inquiry_rate: Share = 0.5
+    """The chance that `random` inquires."""
+    message_size: Width = 8
+    """Numbers in a message."""
+    message_norm: bool = True
+    """Layer-normalise the message before its tanh."""
+    message_advantage: Literal["learner", "explorer"] = "learner"
+    """Whose advantage weights the message's gradient."""
+    trust_region: Weight = 0.1
+    """Weight of the squared distance between a message and the one collected."""
+
+    encoder: Literal["embedding", "cnn"] = "embedding"
+    """How the explorer reads the state: embeddings centred on the learner, or the paper's CNN."""
+    hidden: Width = 64
+    """Units in a hidden layer."""
+    critic_input: Literal["observation", "state"] = "observation"
+    """What the learner's critic sees."""
+
+    num_envs: Annotated[int, Field(ge=1, le=MAX_ENVS)] = 64
+    """Environments stepped together."""
+    steps: Interval = 64
+    """Steps of each environment in a batch."""
+    epochs: Annotated[int, Field(ge=1, le=1000)] = 3
+    """Passes over each batch."""
+    minibatch: Interval = 512
+    """Frames in one gradient step."""
+    lr: Positive = 1e-3
+    """Adam's learning rate."""
+    anneal_start: Frames | None = None
+    """The frame at which the rate starts to fall. By default, half of `anneal_end`."""
+    anneal_end: Interval | None = None
+    """The frame at which the rate reaches 0. By default, `frames`."""
+    max_grad_norm: Positive = 0.5
+    """The gradient's norm is clipped to this."""
+    gamma: Share = 0.99
+    """The discount."""
+    lmbda: Share = 0.95
+    """GAE's lambda."""
+    clip_epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """PPO's clip range."""
+    entropy_coeff: Weight = 0.03
+    """Weight of the action's entropy."""
+    gate_entropy_coeff: Weight = 0.01
+    """Weight of the gate's entropy."""
+    critic_coeff: Positive = 0.5
+    """Weight of the critics' squared error."""
+    advantage_floor: Positive = 0.01
+    """Advantages are divided by their deviation plus this."""
+
+    log_every: Interval = 20_000
+    """Frames between rows of training metrics."""
+    eval_every: Interval = 200_000
+    """Frames between evaluations."""
+    eval_episodes: Episodes = 64
+    """Episodes in a periodic evaluation."""
+    final_episodes: Episodes = 1000
+    """Episodes in the last evaluation."""
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
+    """Where the networks run: cpu, cuda or cuda:N."""
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    """PyTorch's threads. More than one helps only with the CNN or wide layers."""
+
+    wandb: Literal["offline", "online", "disabled"] | None = None
+    """The W&B mode. By default WANDB_MODE, or else offline."""
+    wandb_project: str | None = None
+    """The W&B project. By default WANDB_PROJECT, or else imrl."""
+    wandb_entity: str | None = None
+    """The W&B team or user."""
+    wandb_tags: tuple[Annotated[str, Field(min_length=1, max_length=64)], ...] = ()
+    """W&B tags."""
+
+    @property
+    def batch(self) -> int:
+        """Frames collected between updates."""
+        return self.num_envs * self.steps
+
+    def __init__(self, **settings: Any) -> None:
+        if settings.get("preset") == "paper":
+            settings = PAPER | settings
+        if isinstance(settings.get("out"), os.PathLike):
+            settings["out"] = os.fspath(settings["out"])
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise ImrlError(" ".join(map(_explain, error.errors()))) from None
+        if self.batch > MAX_BATCH:
+            raise ImrlError(f"num_envs x steps is {self.batch:,}; the limit is {MAX_BATCH:,}.")
+        if self.fixed_price is not None and self.setup != "immarl":
+            raise ImrlError(f"fixed_price needs the setup 'immarl'; {self.setup!r} pays nothing.")
+        start, end = self.anneal
+        if start >= end:
+            raise ImrlError(f"anneal_start ({start}) must come before anneal_end ({end}).")
+
+    def replace(self, **changes: Any) -> "Config":
+        """A checked copy, with the settings that were given here and `changes` on top."""
+        return Config(**self.model_dump(exclude_unset=True) | changes)
+
+    @property
+    def anneal(self) -> tuple[int, int]:
+        """The frames between which the learning rate falls to 0."""
+        end = self.anneal_end or self.frames
+        return end // 2 if self.anneal_start is None else self.anneal_start, end
+
+
+def _explain(error: Any) -> str:
+    name = error["loc"][0]
+    if error["type"] == "extra_forbidden":
+        return f"unknown setting {name!r}.{suggestion(name, Config.model_fields)}"
+    return f"{name} cannot be {error['input']!r}: {error['msg'].replace('Input', 'it', 1)}."
+
+
+DEFAULTS = Config()

@@ -1,0 +1,69 @@
+"""Starting layouts for the compiled engine, made by MiniGrid's own generators."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from minigrid.minigrid_env import MiniGridEnv
+
+from imrl.envs.tasks import encode_state
+
+POOL_SIZE = 4096
+FIRST_LAYOUTS = 512
+FRAMES_PER_LAYOUT = 512
+
+
+def draw_level(levels: Sequence[int] | None, rng: np.random.Generator) -> int:
+    """A seed for MiniGrid's `reset`: one of `levels`, or any of 2**63."""
+    return int(rng.integers(2**63) if levels is None else levels[rng.integers(len(levels))])
+
+
+class LayoutPool:
+    """The newest `POOL_SIZE` layouts.
+
+    MiniGrid takes as long to make a layout as the kernels take for hundreds of steps. So after
+    the `FIRST_LAYOUTS`, one is made for every `FRAMES_PER_LAYOUT` frames, and the episodes in
+    between draw from the pool. With `levels`, the pool is those levels and never changes.
+    """
+
+    def __init__(self, task: MiniGridEnv, levels: Sequence[int] | None) -> None:
+        self.task, self.fixed = task, levels is not None
+        grid, facts = self._generate(0)
+        size = POOL_SIZE if levels is None else len(levels)
+        self.grids = np.zeros((size, *grid.shape), np.uint8)
+        self.facts = np.zeros((size, len(facts)), np.int64)
+        for slot, level in enumerate(() if levels is None else levels):
+            self.grids[slot], self.facts[slot] = self._generate(int(level))
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the layouts made so far."""
+        self.made = len(self.grids) if self.fixed else 0
+        self.frames = FIRST_LAYOUTS * FRAMES_PER_LAYOUT  # not yet spent on a layout
+
+    def deal(
+        self,
+        grids: np.ndarray,
+        facts: np.ndarray,
+        which: np.ndarray,
+        rng: np.random.Generator,
+        *,
+        fresh: bool,
+    ) -> None:
+        """Write a layout at each index in `which`. With `fresh`, each is made anew."""
+        due = 0 if self.fixed else len(which) if fresh else self.frames // FRAMES_PER_LAYOUT
+        for i in which[:due]:
+            slot = self.made % POOL_SIZE
+            grids[i], facts[i] = self._generate(draw_level(None, rng))
+            self.grids[slot], self.facts[slot] = grids[i], facts[i]
+            self.made += 1
+            self.frames = max(0, self.frames - FRAMES_PER_LAYOUT)
+        rest = which[due:]
+        slots = (rng.random(len(rest)) * min(self.made, len(self.grids))).astype(np.intp)
+        grids[rest], facts[rest] = self.grids[slots], self.facts[slots]
+
+    def _generate(self, level: int) -> tuple[np.ndarray, list[int]]:
+        task = self.task
+        task.reset(seed=level)
+        ends = [*getattr(task, "success_pos", (0, 0)), *getattr(task, "failure_pos", (0, 0))]
+        obstacles = [at for ball in getattr(task, "obstacles", ()) for at in ball.cur_pos]
+        return encode_state(task), [*task.agent_pos, task.agent_dir, 0, *ends, *obstacles]

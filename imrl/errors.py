@@ -1,0 +1,15 @@
+"""The error that `imrl` raises when it can name the cause."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ImrlError(ValueError):
+    """Bad input, or a run that cannot go on. The command prints it without a traceback."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
+    by_lower_case = {each.lower(): each for each in known}
+    nearest = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

@@ -1,0 +1,7 @@
+"""The advantage, the loss, and the update that applies it."""
+
+from imrl.objectives.advantage import MosaicAdvantage
+from imrl.objectives.ppo import MosaicPPOLoss
+from imrl.objectives.update import PPOUpdate
+
+__all__ = ["MosaicAdvantage", "MosaicPPOLoss", "PPOUpdate"]

@@ -1,0 +1,68 @@
+"""Generalised advantage estimation for each reward stream."""
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.objectives.value.functional import generalized_advantage_estimate
+
+from imrl.config import DEFAULTS, Config
+from imrl.errors import ImrlError
+from imrl.keys import read, shaped
+from imrl.modules import MosaicCritic
+
+
+class MosaicAdvantage(TensorDictModuleBase):
+    """Writes `"advantage"` and `"value_target"` under each stream that `critic` values.
+
+    The batch is `[*B, T]`, with consecutive steps along its last dimension. A time-out
+    bootstraps from its last observation, and a true end does not.
+
+    `rewards` maps a stream's name to its reward's key under `"next"`: by default the market's.
+    """
+
+    def __init__(
+        self, critic: MosaicCritic, *, gamma: float = DEFAULTS.gamma, lmbda: float = DEFAULTS.lmbda
+    ) -> None:
+        super().__init__()
+        Config(gamma=gamma, lmbda=lmbda)
+        self.critic, self.gamma, self.lmbda = critic, gamma, lmbda
+        self.rewards: dict[str, NestedKey] = {name: (name, "reward") for name in critic.streams}
+        self.in_keys = [*critic.in_keys, "next"]
+        self.out_keys = [
+            (stream, name) for stream in critic.streams for name in ("advantage", "value_target")
+        ]
+
+    @torch.no_grad()
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not tensordict.ndim:
+            raise ImrlError("the advantage needs a batch whose last dimension is time.")
+        time, after = tensordict.ndim - 1, read(tensordict, "next")
+        # Where the following frame does not continue this one. Elsewhere its value is reused.
+        cut = read(after, "done").squeeze(-1).clone()
+        cut[..., -1] = True
+        if (trajectory := tensordict.get(("collector", "traj_ids"), None)) is not None:
+            cut[..., :-1] |= trajectory[..., :-1] != trajectory[..., 1:]
+        needed = after.select(*self.critic.in_keys, self.critic.sets[0].observation, strict=False)
+        at_cuts = self.critic.values(needed[cut])
+
+        for stream, value in self.critic.values(tensordict).items():
+            key = self.rewards[stream]
+            reward = shaped(read(after, key, "Add InformationMarket."), value.shape, key)
+            following = value.roll(-1, time).index_put_((cut,), at_cuts[stream])
+            terminated = _flag(after, stream, "terminated", value)
+            done = _flag(after, stream, "done", value) | _spread(cut, value)
+            advantage, target = generalized_advantage_estimate(
+                self.gamma, self.lmbda, value, following, reward, done, terminated, time_dim=time
+            )
+            tensordict.set((stream, "advantage"), advantage).set((stream, "value_target"), target)
+        return tensordict
+
+
+def _flag(after: TensorDictBase, stream: str, name: str, like: Tensor) -> Tensor:
+    own = after.get((stream, name), None)
+    return _spread(read(after, name) if own is None else own, like)
+
+
+def _spread(flag: Tensor, like: Tensor) -> Tensor:
+    return flag.view(*flag.shape, *[1] * (like.ndim - flag.ndim)).expand_as(like)

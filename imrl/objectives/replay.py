@@ -1,0 +1,57 @@
+"""Going over a collected batch with the present weights, for any chain of TensorDict modules."""
+
+from collections.abc import Collection, Iterator
+
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase, TensorDictSequential
+
+from imrl.errors import ImrlError
+from imrl.keys import read
+from imrl.modules import Choice, MosaicModule
+
+
+def replayed_modules(
+    policy: TensorDictModuleBase, decisions: Collection[NestedKey]
+) -> list[TensorDictModuleBase]:
+    """The modules of `policy` that gradients pass through, in order.
+
+    A plain module is run again if it has weights to train or reads something recomputed. But if
+    it writes one of the `decisions`, what it wrote at collection stands: it may have been random.
+    """
+    modules, recomputed = [], set()
+    for module in _leaves(policy):
+        learns = any(parameter.requires_grad for parameter in module.parameters())
+        if not learns and recomputed.isdisjoint(module.in_keys):
+            continue
+        samples = isinstance(module, MosaicModule | ProbabilisticTensorDictModule)
+        if samples or not any(key in decisions for key in module.out_keys):
+            modules.append(module)
+            recomputed.update(module.out_keys)
+    return modules
+
+
+def replay(module: TensorDictModuleBase, tensordict: TensorDictBase) -> Choice | None:
+    """`MosaicModule.replay`, for TorchRL's stock modules too."""
+    if isinstance(module, MosaicModule):
+        return module.replay(tensordict)
+    if not isinstance(module, ProbabilisticTensorDictModule):
+        module(tensordict)
+        return None
+    key = module.dist_sample_keys[0]
+    if not module.return_log_prob:
+        raise ImrlError(f"the module that samples {key!r} needs return_log_prob=True.")
+    distribution = module.get_dist(tensordict)
+    log_prob = distribution.log_prob(read(tensordict, key))
+    try:
+        entropy = distribution.entropy()
+    except NotImplementedError:  # TanhNormal has no closed form
+        entropy = -distribution.log_prob(distribution.rsample())
+    return Choice(key, log_prob, read(tensordict, module.log_prob_key), entropy)
+
+
+def _leaves(module: TensorDictModuleBase) -> Iterator[TensorDictModuleBase]:
+    if isinstance(module, TensorDictSequential):
+        for child in module.module.children():
+            yield from _leaves(child)
+    else:
+        yield module

@@ -1,0 +1,140 @@
+"""Per-episode totals of the game, and their means as a log row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import Transform
+
+from imrl.errors import ImrlError
+from imrl.keys import KEYS, Keys, key_sets, read
+from imrl.metrics import equilibrium_quotient, summarise, value_of_information
+from imrl.transforms.market import purchase
+
+TOTALS = ("return", "paid", "inquiries", "steps")
+FIELDS = (*TOTALS, "eq", "voi")
+_NEEDS_MARKET = "Put InformationMarket, with the same keys, before InformationMetrics."
+
+
+def step_totals(tensordict: TensorDictBase, reward: Tensor, sets: Sequence[Keys]) -> Tensor:
+    """What one step adds to each learner's `TOTALS`, along the last dimension."""
+    inquiries, paid = zip(*(purchase(tensordict, keys, reward) for keys in sets), strict=True)
+    columns = [reward, sum(paid[1:], paid[0]), sum(inquiries[1:], inquiries[0])]
+    return torch.cat([*columns, torch.ones_like(reward)], -1)
+
+
+class InformationMetrics(Transform):
+    """Writes the episode so far under `("next", "episode")`, each entry shaped like the reward.
+
+    The entries are `return`, `paid`, `inquiries`, `steps`, `eq` and `voi`, which is NaN where it
+    is undefined. Read them where `("next", "done")` is set, or give the batch to a `MetricLog`.
+
+    Put it after the market: on an environment, or in a collector's `postproc`. There it reads
+    consecutive `[*B, T]` batches, and keeps the totals of unfinished episodes in `carried`.
+    """
+
+    def __init__(self, keys: Keys | Sequence[Keys] = KEYS, *, out_key: str = "episode") -> None:
+        sets = key_sets(keys)
+        super().__init__(in_keys=[sets[0].reward], out_keys=[(out_key, name) for name in FIELDS])
+        self.sets, self.keys, self.out_key = sets, sets[0], out_key
+        self.carried = torch.zeros((), dtype=torch.float64)
+
+    def _added(self, tensordict: TensorDictBase, after: TensorDictBase) -> Tensor:
+        read(after, (self.keys.learner, "reward"), _NEEDS_MARKET)
+        return step_totals(tensordict, read(after, self.keys.reward), self.sets)
+
+    def _write(self, tensordict: TensorDictBase, totals: Tensor) -> TensorDictBase:
+        task_return, paid, inquiries, steps = columns = totals.float().split(1, -1)
+        eq = equilibrium_quotient(inquiries, steps.clamp(min=1))
+        values = (*columns, eq, value_of_information(task_return, paid))
+        return tensordict.set(self.out_key, dict(zip(FIELDS, values, strict=True)))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not tensordict.ndim or tensordict.names[-1] != "time":
+            raise ImrlError(
+                "InformationMetrics needs consecutive steps, in a last dimension named 'time' "
+                "as a collector gives them. For shuffled samples, put it on the environment."
+            )
+        time, after = tensordict.ndim - 1, read(tensordict, "next")
+        added = self._added(tensordict, after).double().movedim(time, 0)
+        done = read(after, "done").movedim(time, 0)
+        done = (done if self.keys.group is None else done.unsqueeze(-2)).expand_as(added)
+        sums = added.cumsum(0) + self.carried.to(added.device)
+        # An episode's total is the running sum less its value at the last episode's end.
+        clock = torch.arange(1, len(sums) + 1, device=sums.device).view(-1, *[1] * (sums.ndim - 1))
+        ends = torch.cat([torch.zeros_like(sums[:1]), sums]).gather(0, (clock * done).cummax(0)[0])
+        self.carried = sums[-1] - ends[-1]
+        sums[1:] -= ends[:-1]
+        self._write(after, sums.movedim(0, time))
+        return tensordict
+
+    def _step(self, tensordict: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
+        before = read(tensordict, self.out_key, "Reset the environment first.")
+        totals = torch.cat([before.get(name) for name in TOTALS], -1)
+        return self._write(after, totals + self._added(tensordict, after))
+
+    def _call(self, after: TensorDictBase) -> TensorDictBase:
+        return after
+
+    def _reset(self, tensordict: TensorDictBase, reset: TensorDictBase) -> TensorDictBase:
+        # TorchRL keeps the old entries of the environments that were not reset.
+        shape = (*self.keys.learners(reset), len(TOTALS))
+        return self._write(reset, torch.zeros(shape, device=reset.device))
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        output_spec = output_spec.clone()
+        reward = read(output_spec["full_reward_spec"], (self.keys.learner, "reward"), _NEEDS_MARKET)
+        for key in self.out_keys:
+            output_spec["full_observation_spec"][key] = Unbounded(reward.shape, reward.device)
+        return output_spec
+
+
+class MetricLog:
+    """Gathers batches that passed `InformationMetrics`, and gives their means as one row.
+
+    Args:
+        ceiling: the price ceiling, to report the share of purchases made at it.
+    """
+
+    def __init__(
+        self,
+        keys: Keys | Sequence[Keys] = KEYS,
+        *,
+        ceiling: float | None = None,
+        episode_key: str = "episode",
+    ) -> None:
+        self.sets, self.ceiling, self.episode_key = key_sets(keys), ceiling, episode_key
+        self.episodes: list[Tensor] = []
+        self.trade = torch.zeros(5, dtype=torch.float64)
+
+    def add(self, batch: TensorDictBase) -> "MetricLog":
+        """Take in the episodes that end in `batch`, and all of its offers."""
+        episode = read(batch, ("next", self.episode_key), "Add InformationMetrics.")
+        totals = torch.cat([episode.get(name) for name in TOTALS], -1)
+        self.episodes.append(totals[read(batch, ("next", "done")).squeeze(-1)].flatten(0, -2).cpu())
+        self.add_offers(batch)
+        return self
+
+    def add_offers(self, batch: TensorDictBase) -> None:
+        """Take in the prices and inquiries of `batch` alone."""
+        for keys in self.sets:
+            price, inquiry = batch.get(keys.price, None), batch.get(keys.inquiry, None)
+            if price is not None and inquiry is not None:
+                capped = price >= (self.ceiling or torch.inf)
+                parts = [torch.ones_like(price), price, inquiry, inquiry * price, inquiry * capped]
+                self.trade += torch.stack(parts).flatten(1).sum(1, dtype=torch.float64).cpu()
+
+    def row(self) -> dict[str, Any]:
+        """The means since the last row. One with nothing to average is `None`."""
+        offers, asked, bought, spent, capped = self.trade.tolist()
+        row = summarise(torch.cat([torch.empty(0, len(TOTALS)), *self.episodes])) | {
+            "price": asked / offers if offers else None,
+            "price_bought": spent / bought if bought else None,
+            "at_ceiling": capped / bought if bought and self.ceiling else None,
+        }
+        self.episodes.clear()
+        self.trade.zero_()
+        return row
