@@ -61,7 +61,7 @@ class CompiledEngine(Engine):
         grids, facts, task = self.grids, self.facts, self.task
         self.pool.frames += len(actions)
         if self.obstacles:
-            collides = kernels.move_obstacles(grids, facts, actions, self.rng)
+            collides = kernels.move_obstacles(grids, facts, actions, self.rng.integers(2**62))
         reward, terminated, truncated = kernels.step(
             grids, facts, actions, task.max_steps, self.memory
         )

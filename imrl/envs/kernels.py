@@ -26,7 +26,7 @@ AHEAD_X, AHEAD_Y = (1, 0, -1, 0), (0, 1, 0, -1)
 PLACEMENT_TRIES = 101
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _move(grid: np.ndarray, x: int, y: int, to_x: int, to_y: int) -> None:
     """Move what is at (x, y), and leave that cell empty."""
     for channel in range(3):
@@ -35,10 +35,23 @@ def _move(grid: np.ndarray, x: int, y: int, to_x: int, to_y: int) -> None:
 
 
 @njit(cache=True)
+def draw_move(count: int) -> tuple[int, int]:
+    """Draw number `count` of a stream of uniform moves in {-1, 0, 1} x {-1, 0, 1}.
+
+    It is SplitMix64, since a NumPy generator takes longer over the obstacles than all else.
+    """
+    bits = np.uint64(count) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    move = np.int64((bits ^ bits >> np.uint64(31)) % np.uint64(9))
+    return move // 3 - 1, move % 3 - 1
+
+
+@njit(cache=True)
 def move_obstacles(
-    grids: np.ndarray, facts: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    grids: np.ndarray, facts: np.ndarray, actions: np.ndarray, draw: int
 ) -> np.ndarray:
-    """Move every obstacle with MiniGrid's draws. Returns who collides, decided before the move."""
+    """Move every obstacle, with the draws after `draw`. Returns who collides, decided first."""
     collides = np.empty(len(grids), np.bool_)
     for i in range(len(grids)):
         grid, fact = grids[i], facts[i]
@@ -47,15 +60,17 @@ def move_obstacles(
         for at in range(OBSTACLES, len(fact), 2):
             x, y = fact[at], fact[at + 1]
             for _ in range(PLACEMENT_TRIES):
-                to_x, to_y = rng.integers(x - 1, x + 2), rng.integers(y - 1, y + 2)
+                draw += 1
+                by_x, by_y = draw_move(draw)
+                to_x, to_y = np.uintp(x + by_x), np.uintp(y + by_y)
                 if grid[to_x, to_y, 0] == EMPTY:
-                    _move(grid, x, y, to_x, to_y)
+                    _move(grid, np.uintp(x), np.uintp(y), to_x, to_y)
                     fact[at], fact[at + 1] = to_x, to_y
                     break
     return collides
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _act(grid: np.ndarray, fact: np.ndarray, action: int) -> int:
     """Apply one action under the base rules. Returns the type of the cell walked onto, or 0."""
     last = grid.shape[0] - 1
@@ -105,37 +120,61 @@ def step(
     return reward, terminated, truncated
 
 
+def _spread_light() -> np.ndarray:
+    """The cells of a view's row that are seen, by which are lit and which clear: a bit for each."""
+    lit, clear = np.indices((1 << VIEW, 1 << VIEW))
+    for _ in range(VIEW):
+        lit |= (lit & clear) << 1 | (lit & clear) >> 1
+    return (lit % (1 << VIEW)).astype(np.uint8)
+
+
+_SEEN = _spread_light()
+
+
 @njit(cache=True)
 def observe(
     grids: np.ndarray, facts: np.ndarray, which: np.ndarray, x_ray: bool, views: np.ndarray
 ) -> None:
     """Write the views of the environments `which`. With `x_ray`, walls hide nothing."""
-    width, height = grids.shape[1] - 1, grids.shape[2]
+    width, height, everything = grids.shape[1] - 1, grids.shape[2], (1 << VIEW) - 1
+    cells, pixels = grids.reshape(-1), views.reshape(-1)
     for i in which:
-        grid, fact, view = grids[i], facts[i], views[i]
-        ahead_x, ahead_y = AHEAD_X[fact[HEADING]], AHEAD_Y[fact[HEADING]]
-        lit = 1 << VIEW // 2  # one bit per column of the row in hand
-        for row in range(VIEW - 1, -1, -1):
-            clear = 0
-            for column in range(VIEW if lit else 0):
-                ahead, right = VIEW - 1 - row, column - VIEW // 2
-                x = fact[X] + ahead * ahead_x - right * ahead_y
-                y = fact[Y] + ahead * ahead_y + right * ahead_x
+        ahead_x, ahead_y = AHEAD_X[facts[i, HEADING]], AHEAD_Y[facts[i, HEADING]]
+        left_x, left_y = facts[i, X] + VIEW // 2 * ahead_y, facts[i, Y] - VIEW // 2 * ahead_x
+        grid, view = i * (width + 1) * height * 3, i * VIEW * VIEW * 3
+        pixels[view : view + VIEW * VIEW * 3] = 0
+        lit = 1 << VIEW // 2
+        for ahead in range(VIEW):
+            row, clear = view + (VIEW - 1 - ahead) * 3, 0
+            for column in range(VIEW):
+                x = left_x + ahead * ahead_x - column * ahead_y
+                y = left_y + ahead * ahead_y + column * ahead_x
                 kind, colour, state = WALL, GREY, 0
-                if 0 <= x < width and 0 <= y < height:
-                    kind, colour, state = grid[x, y, 0], grid[x, y, 1], grid[x, y, 2]
-                view[column, row, 0], view[column, row, 1] = kind, colour
-                view[column, row, 2] = state
+                if (np.uintp(x) < np.uintp(width)) & (np.uintp(y) < np.uintp(height)):
+                    kind, colour, state = _get(cells, grid + (x * height + y) * 3)
+                _put(pixels, row + column * VIEW * 3, kind, colour, state)
                 clear |= ((kind != WALL) & ((kind != DOOR) | (state == OPEN))) << column
             if x_ray:
                 continue
-            # Light spreads sideways through clear cells, then on to the three cells beyond each.
-            for _ in range(VIEW - 1):
-                lit |= (lit & clear) << 1 | (lit & clear) >> 1
+            # Light spreads sideways through clear cells, then to the three cells beyond each.
+            lit = _SEEN[lit, clear]
             for column in range(VIEW):
-                for channel in range(3):
-                    view[column, row, channel] *= lit >> column & 1
+                if not lit >> column & 1:
+                    _put(pixels, row + column * VIEW * 3, 0, 0, 0)
             lit &= clear
-            lit |= lit << 1 | lit >> 1
-        for channel in range(3):
-            view[VIEW // 2, VIEW - 1, channel] = grid[width, CARRIED, channel]
+            lit = (lit | lit << 1 | lit >> 1) & everything
+            if not lit:
+                break
+        kind, colour, state = _get(cells, grid + (width * height + CARRIED) * 3)
+        _put(pixels, view + (VIEW // 2 * VIEW + VIEW - 1) * 3, kind, colour, state)
+
+
+# Unsigned indices spare Numba a check for negative ones.
+@njit(inline="always")
+def _get(flat: np.ndarray, at: int) -> tuple[int, int, int]:
+    return flat[np.uintp(at)], flat[np.uintp(at + 1)], flat[np.uintp(at + 2)]
+
+
+@njit(inline="always")
+def _put(flat: np.ndarray, at: int, kind: int, colour: int, state: int) -> None:
+    flat[np.uintp(at)], flat[np.uintp(at + 1)], flat[np.uintp(at + 2)] = kind, colour, state

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 from minigrid.minigrid_env import MiniGridEnv
+from numba import njit
 
 from imrl.envs.tasks import encode_state
 
 POOL_SIZE = 4096
-FIRST_LAYOUTS = 512
-FRAMES_PER_LAYOUT = 512
+FIRST_LAYOUTS = 1024
+FRAMES_PER_LAYOUT = 1024
 
 
 def draw_level(levels: Sequence[int] | None, rng: np.random.Generator) -> int:
@@ -59,7 +60,8 @@ class LayoutPool:
             self.frames = max(0, self.frames - FRAMES_PER_LAYOUT)
         rest = which[due:]
         slots = (rng.random(len(rest)) * min(self.made, len(self.grids))).astype(np.intp)
-        grids[rest], facts[rest] = self.grids[slots], self.facts[slots]
+        _copy_rows(self.grids, slots, grids, rest)
+        _copy_rows(self.facts, slots, facts, rest)
 
     def _generate(self, level: int) -> tuple[np.ndarray, list[int]]:
         task = self.task
@@ -67,3 +69,14 @@ class LayoutPool:
         ends = [*getattr(task, "success_pos", (0, 0)), *getattr(task, "failure_pos", (0, 0))]
         obstacles = [at for ball in getattr(task, "obstacles", ()) for at in ball.cur_pos]
         return encode_state(task), [*task.agent_pos, task.agent_dir, 0, *ends, *obstacles]
+
+
+@njit(cache=True)
+def _copy_rows(
+    source: np.ndarray, slots: np.ndarray, target: np.ndarray, which: np.ndarray
+) -> None:
+    """`target[which] = source[slots]`, without NumPy's copy in between."""
+    for at in range(len(which)):
+        old, new = target[which[at]].reshape(-1), source[slots[at]].reshape(-1)
+        for number in range(len(old)):
+            old[number] = new[number]

@@ -107,11 +107,10 @@ def encode_state(task: MiniGridEnv) -> np.ndarray:
     carried object, then the cell under the learner. A box's third number is 1 + the colour of
     the key inside it, or 0.
     """
+    nothing = bytes(_encode(None))
+    rows = b"".join([nothing if cell is None else bytes(_encode(cell)) for cell in task.grid.grid])
     state = np.zeros((task.width + 1, task.height, 3), np.uint8)
-    state[:-1, :, 0] = EMPTY
-    for index, cell in enumerate(task.grid.grid):
-        if cell is not None:
-            state[index % task.width, index // task.width] = _encode(cell)
+    state[:-1] = np.frombuffer(rows, np.uint8).reshape(task.height, task.width, 3).swapaxes(0, 1)
     x, y = task.agent_pos
     state[-1, 0], state[-1, 1] = _encode(task.carrying), state[x, y]
     state[x, y] = AGENT, 0, task.agent_dir

@@ -38,7 +38,7 @@ class InquiryGate(MosaicModule):
         logit, dru = self._logit(tensordict), self.dru
         noise = torch.randn_like(logit)
         inquiry = dru(logit, None if executing() else noise)
-        record = noise if dru.relaxed else dru.log_prob(logit, inquiry).squeeze(-1)
+        record = noise if dru.relaxed else dru.score(logit, inquiry)[0]
         return tensordict.set(self.keys.inquiry, inquiry).set(self.record_key, record)
 
     def replay(self, tensordict: TensorDictBase) -> Choice | None:
@@ -47,8 +47,8 @@ class InquiryGate(MosaicModule):
         if self.dru.relaxed:
             tensordict.set(key, self.dru(logit, record))
             return None
-        log_prob = self.dru.log_prob(logit, read(tensordict, key)).squeeze(-1)
-        return Choice(key, log_prob, record, self.dru.entropy(logit))
+        log_prob, entropy = self.dru.score(logit, read(tensordict, key))
+        return Choice(key, log_prob, record, entropy)
 
 
 class RandomGate(MosaicModule):

@@ -24,7 +24,7 @@ class _Price(MosaicModule):
 
     def _offer(self, tensordict: TensorDictBase, price: Tensor) -> TensorDictBase:
         tensordict.set(self.keys.price, price)
-        return tensordict.set(self.keys.charge, self.charge.expand_as(price).clone())
+        return tensordict.set(self.keys.charge, torch.empty_like(price).copy_(self.charge))
 
 
 def advance_schedules(policy: nn.Module, frames: int) -> None:
@@ -98,7 +98,7 @@ class InformationValue(_Price):
         mean = self._mean(tensordict)
         sample = (mean if executing() else torch.normal(mean, self.noise)).detach()
         tensordict.set(self.sample_key, sample)
-        tensordict.set(self.log_prob_key, gaussian_log_prob(sample, mean, self.noise))
+        tensordict.set(self.log_prob_key, gaussian_log_prob(mean, sample, self.noise))
         price = softplus(sample) * self.scale
         return self._offer(
             tensordict, price if self.ceiling is None else price.clamp(max=self.ceiling)
@@ -106,5 +106,5 @@ class InformationValue(_Price):
 
     def replay(self, tensordict: TensorDictBase) -> Choice:
         sample, mean = read(tensordict, self.sample_key), self._mean(tensordict)
-        log_prob = gaussian_log_prob(sample, mean, self.noise)
+        log_prob = gaussian_log_prob(mean, sample, self.noise)
         return Choice(self.keys.price, log_prob, read(tensordict, self.log_prob_key))

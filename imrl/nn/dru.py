@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 from imrl.config import DEFAULTS, Config
+from imrl.nn.distributions import bernoulli_score
 
 
 class DRU(nn.Module):
@@ -14,6 +14,7 @@ class DRU(nn.Module):
     Given standard normal noise e, the `binary` form gives 1{i + sigma e > 0}, which is a
     Bernoulli(Phi(i / sigma)) draw. The paper's `relaxed` form gives logistic(i + sigma e).
 
+    >>> import torch
     >>> DRU()(torch.tensor([-1.0, 1.0]))
     tensor([0., 1.])
     """
@@ -33,11 +34,6 @@ class DRU(nn.Module):
                 return logit.sigmoid()
         return (logit > 0).to(logit.dtype)
 
-    def log_prob(self, logit: Tensor, inquiry: Tensor) -> Tensor:
-        """The log-probability of `inquiry` under the binary form."""
-        return torch.special.log_ndtr(logit * ((2 * inquiry - 1) / self.sigma))
-
-    def entropy(self, logit: Tensor) -> Tensor:
-        """The entropy of the binary form."""
-        chance = torch.special.ndtr(logit / self.sigma).clamp(1e-6, 1 - 1e-6)
-        return torch.special.entr(chance) + torch.special.entr(1 - chance)
+    def score(self, logit: Tensor, inquiry: Tensor) -> tuple[Tensor, Tensor]:
+        """Under the binary form: the log-probability of `inquiry` `[*B, 1]`, and the entropy."""
+        return bernoulli_score(logit, inquiry, self.sigma)

@@ -7,17 +7,21 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from imrl.config import DEFAULTS
+from imrl.errors import ImrlError
+from imrl.nn import fused
+from imrl.nn.embedding import GridEncoder
 
 
 class Network(nn.Module):
-    """An MLP whose first layer is `encoder`, and which may take a second, flat input.
+    """A ReLU MLP whose first layer is `encoder`, and which may take a second, flat input.
+
+    On a `GridEncoder`, on CPU, it runs as one compiled call. That path has first derivatives only.
 
     Args:
         encoder: maps the first input to `[*B, hidden]`, with no activation at its end.
         outputs: the size of the output.
         extra: the size of the second input, such as a price or a received message.
-        extra_unit: a typical size of the second input's values.
-        hidden: units in a hidden layer.
+        hidden: units in a hidden layer. By default, a `GridEncoder`'s, or else 64.
         depth: hidden layers, the encoder included.
         gain: the scale of the last layer's first weights. A small one starts a policy undecided.
     """
@@ -28,31 +32,36 @@ class Network(nn.Module):
         outputs: int,
         *,
         extra: int = 0,
-        extra_unit: float = 1.0,
-        hidden: int = DEFAULTS.hidden,
+        hidden: int | None = None,
         depth: int = 2,
         gain: float = 0.01,
     ) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.extra_unit = extra_unit
-        self.extra = nn.Parameter(torch.randn(extra, hidden) * 0.2) if extra else None
-        self.layers = nn.Sequential(
-            *(_layer(hidden, hidden, math.sqrt(2)) for _ in range(depth - 1)),
-            _layer(hidden, outputs, gain),
-        )
+        self.encoder, self.sizes = encoder, (extra, depth, outputs)
+        self.hidden = hidden = hidden or getattr(encoder, "hidden", DEFAULTS.hidden)
+        self.fusable = type(encoder) is GridEncoder and encoder.hidden == hidden <= fused.MAX_WIDTH
+        dense = torch.zeros(extra * hidden + ((depth - 1) * hidden + outputs) * (hidden + 1))
+        side, middle, head, _ = fused.unpack(dense, hidden, self.sizes)
+        side.normal_(std=0.2)
+        for layer in middle:
+            nn.init.orthogonal_(layer[:-1], math.sqrt(2))
+        nn.init.orthogonal_(head, gain)
+        self.dense = nn.Parameter(dense)
 
     def forward(self, inputs: Tensor, extra: Tensor | None = None) -> Tensor:
-        hidden = self.encoder(inputs)
-        if self.extra is not None:
-            hidden = hidden.add(extra @ self.extra, alpha=1 / self.extra_unit)
-        for layer in self.layers:
-            hidden = linear(hidden.relu(), layer.weight, layer.bias)
-        return hidden
+        dense, encoder, sizes = self.dense, self.encoder, self.sizes
+        given = 0 if extra is None else extra.shape[-1]
+        if given != sizes[0]:
+            raise ImrlError(f"this Network has extra={sizes[0]}, but got {given} more inputs.")
+        if self.fusable and dense.is_cpu and dense.dtype is torch.float32:
+            batch = inputs.shape[:-3]
+            if extra is not None and (len(batch) != 1 or extra.shape[:-1] != batch):
+                extra = extra.expand(*batch, given).reshape(-1, given)
+            out = fused.run(encoder.weight, dense, sizes, encoder.bags(inputs), extra)
+            return out if len(batch) == 1 else out.view(*batch, sizes[2])
 
-
-def _layer(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
+        side, middle, head, bias = fused.unpack(dense, self.hidden, sizes)
+        hidden = encoder(inputs) if extra is None else encoder(inputs) + extra @ side
+        for layer in middle:
+            hidden = linear(hidden.relu(), layer[:-1].T, layer[-1])
+        return linear(hidden.relu(), head, bias)

@@ -1,10 +1,13 @@
 """PPO for a game in which each side has its own reward."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numba import njit
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
@@ -15,6 +18,7 @@ from imrl.config import DEFAULTS, Config
 from imrl.errors import ImrlError
 from imrl.keys import Keys, key_sets, read
 from imrl.modules import Choice, MosaicCritic
+from imrl.nn.arrays import array
 from imrl.objectives.advantage import MosaicAdvantage
 from imrl.objectives.replay import replay, replayed_modules
 
@@ -186,17 +190,15 @@ class MosaicPPOLoss(ClipPPOLoss):
     def _clipped(
         self, choice: Choice, advantage: Tensor, out: dict[str, Tensor], prefix: str
     ) -> Tensor:
-        log_ratio = choice.log_prob - choice.collected_log_prob
-        if log_ratio.ndim == advantage.ndim + 1:
-            log_ratio = log_ratio.squeeze(-1)
-        ratio = log_ratio.exp()
-        with torch.no_grad():
-            change = ratio - 1
-            _add(out, f"{prefix}kl_approx", (change - log_ratio).mean())
-            # min(ratio A, clip(ratio) A), arranged to leave autograd few operations.
-            room = self.clip_epsilon * advantage.abs()
-            free, weight = change * advantage <= room, -advantage
-        return torch.where(free, ratio * weight, weight - room).mean()
+        log_prob = choice.log_prob.flatten()
+        slopes, value, divergence = _clip(
+            array(log_prob),
+            array(choice.collected_log_prob).reshape(-1),
+            array(advantage).reshape(-1),
+            self.clip_epsilon.item(),
+        )
+        _add(out, f"{prefix}kl_approx", torch.scalar_tensor(divergence))
+        return log_prob.dot(torch.from_numpy(slopes).to(log_prob.device)) + value
 
     def _entropy(
         self, choice: Choice, weight: Tensor | float, out: dict[str, Tensor], prefix: str
@@ -217,3 +219,27 @@ def _reroute(loss: Tensor, stand_in: Tensor, message: Tensor) -> Tensor:
         return loss
     (gradient,) = torch.autograd.grad(loss, stand_in, retain_graph=True)
     return loss.detach() + ((message - message.detach()) * gradient).sum()
+
+
+@njit(cache=True)
+def _clip(
+    log_prob: np.ndarray, collected: np.ndarray, advantage: np.ndarray, epsilon: float
+) -> tuple[np.ndarray, float, float]:
+    """PPO's loss, -mean(min(ratio A, clip(ratio) A)), as `slopes @ log_prob + constant`.
+
+    Returns the slopes, the constant and an estimate of the KL divergence.
+    """
+    count = len(log_prob)
+    if len(collected) != count or count % len(advantage):
+        raise ValueError("a log-probability must have one number for each learner and frame")
+    slopes, constant, divergence = np.zeros_like(log_prob), 0.0, 0.0
+    share = count // len(advantage)  # an explorer's advantage serves all of its learners
+    for i in range(count):
+        ratio, gain = math.exp(log_prob[i] - collected[i]), advantage[i // share] / count
+        if (ratio - 1) * gain > epsilon * abs(gain):
+            constant -= gain + epsilon * abs(gain)
+        else:
+            slopes[i] = -ratio * gain
+            constant += slopes[i] * (1 - log_prob[i])
+        divergence += ratio - 1 - (log_prob[i] - collected[i])
+    return slopes, constant, divergence / count

@@ -1,6 +1,8 @@
 """The epochs of minibatch steps that PPO takes on one batch."""
 
-from collections import defaultdict
+import math
+from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import torch
 from tensordict import TensorDictBase
@@ -32,27 +34,63 @@ class PPOUpdate:
     ) -> None:
         Config(lr=lr, epochs=epochs, minibatch=minibatch, max_grad_norm=max_grad_norm)
         self.loss, self.lr, self.epochs, self.minibatch = loss, lr, epochs, minibatch
-        self.max_grad_norm = max_grad_norm
-        self.parameters = list(loss.parameters())
-        self.optimizer = torch.optim.Adam(self.parameters, lr, eps=1e-5, fused=True)
+        # glibc returns big blocks to the system until it has seen a bigger one freed. Without
+        # this, a fifth of an update goes on faulting the same pages in again.
+        torch.empty(30 * 2**20, dtype=torch.uint8)
+        self.optimizer = ClippedAdam(loss.parameters(), max_grad_norm)
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Returns the means of the loss's outputs, and of `grad_norm`."""
         frames = self.loss.advantage(batch).select(*self.loss.in_keys, strict=False).reshape(-1)
-        self.optimizer.param_groups[0]["lr"] = self.lr
-        outputs: dict[str, list[Tensor]] = defaultdict(list)
+        rows = []
         for _ in range(self.epochs):
-            for indices in torch.randperm(len(frames)).tensor_split(
-                -(-len(frames) // self.minibatch)
-            ):
-                out = self.loss(frames[indices])
-                total = sum(value for name, value in out.items() if name.startswith("loss_"))
-                self.optimizer.zero_grad()
-                total.backward()
-                norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
-                if not (total + norm).isfinite():
-                    raise NonFiniteLoss("the loss or its gradient is not finite.")
-                self.optimizer.step()
-                for name, value in (*out.items(), ("grad_norm", norm)):
-                    outputs[name].append(value.detach())
-        return {name: torch.stack(values).mean().item() for name, values in outputs.items()}
+            for minibatch in minibatches(frames, self.minibatch):
+                out = dict(self.loss(minibatch).items())
+                row = {name: value.item() for name, value in out.items()}
+                if not math.isfinite(sum(row.values())):
+                    raise NonFiniteLoss("the loss is not finite.")
+                terms = [value for name, value in out.items() if name.startswith("loss_")]
+                rows.append(row | {"grad_norm": self.optimizer.step(terms, self.lr)})
+        return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
+
+
+def minibatches(frames: TensorDictBase, size: int) -> Sequence[TensorDictBase]:
+    """A flat batch, shuffled and cut into near-equal parts of at most `size` frames."""
+    order = torch.randperm(len(frames))
+    shuffled = frames.apply(lambda tensor: tensor.index_select(0, order.to(tensor.device)))
+    return shuffled.chunk(math.ceil(len(frames) / size))
+
+
+class ClippedAdam:
+    """Backpropagation, clipping of the gradient's norm and an Adam step, in three calls.
+
+    On networks this small, the bookkeeping of `torch.optim.Adam` and `clip_grad_norm_` takes
+    longer than their arithmetic, so this calls their kernels directly.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], max_norm: float) -> None:
+        self.parameters = [each for each in parameters if each.requires_grad]
+        self.max_norm = max_norm
+        self.means = [torch.zeros_like(each) for each in self.parameters]
+        self.squares = [torch.zeros_like(each) for each in self.parameters]
+        self.steps = self.parameters[0].new_zeros(())
+
+    def step(self, terms: Sequence[Tensor], lr: float) -> float:
+        """Descend the sum of `terms`. Returns the gradient's norm before clipping."""
+        total = torch.stack(list(terms)).sum()
+        found = torch.autograd.grad(total, self.parameters, allow_unused=True)
+        # The kernel takes every tensor to be laid out like its parameter.
+        gradients = [each.contiguous() for each in found if each is not None]
+        norm = torch.stack(torch._foreach_norm(gradients)).norm().item()
+        if not math.isfinite(norm):
+            raise NonFiniteLoss("the loss's gradient is not finite.")
+        reached = [each is not None for each in found]
+        parameters, means, squares = (
+            list(compress(each, reached)) for each in (self.parameters, self.means, self.squares)
+        )
+        torch._fused_adam_(
+            parameters, gradients, means, squares, [], [self.steps.add_(1)] * len(parameters),
+            lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-5, amsgrad=False,
+            maximize=False, grad_scale=self.steps.new_full((), max(1.0, norm / self.max_norm)),
+        )  # fmt: skip
+        return norm

@@ -30,7 +30,7 @@ def make_network(
     shape = env.observation_spec[key].shape[1:]
     hidden, depth = config.hidden, 2
     if small and config.encoder != "cnn":
-        hidden, depth = max(1, hidden // 2), 1
+        hidden, depth = max(1, hidden // 4), 1
     if key == "state" and config.encoder == "cnn":
         encoder = ConvEncoder(shape, hidden)
     else:
@@ -63,7 +63,7 @@ def make_policy(config: Config, env: MiniGridBatch) -> TensorDictSequential:
         )
     else:
         price = FixedPrice(config.fixed_price, warmup=config.warmup, ramp=config.ramp)
-    net = make_network(config, env, "observation", 1, small=True, extra=1, extra_unit=0.05)
+    net = make_network(config, env, "observation", 1, small=True, extra=1)
     gate = InquiryGate(net, DRU(config.dru, config.dru_noise))
     return TensorDictSequential(price, gate, message, actor)
 
