@@ -92,7 +92,7 @@ class Config(BaseModel):
     """Passes over each batch."""
     minibatch: Interval = 512
     """Frames in one gradient step."""
-    lr: Positive = 1e-3
+    lr: Positive = 1.5e-3
     """Adam's learning rate."""
     anneal_start: Frames | None = None
     """The frame at which the rate starts to fall. By default, half of `anneal_end`."""
@@ -100,7 +100,7 @@ class Config(BaseModel):
     """The frame at which the rate reaches 0. By default, `frames`."""
     max_grad_norm: Positive = 0.5
     """The gradient's norm is clipped to this."""
-    gamma: Share = 0.99
+    gamma: Share = 0.995
     """The discount."""
     lmbda: Share = 0.95
     """GAE's lambda."""
@@ -112,8 +112,8 @@ class Config(BaseModel):
     """Weight of the gate's entropy."""
     critic_coeff: Positive = 0.5
     """Weight of the critics' squared error."""
-    advantage_floor: Positive = 0.01
-    """Advantages are divided by their deviation plus this."""
+    advantage_floor: Weight = 0.03
+    """Advantages are divided by their deviation plus this share of the widest one so far."""
 
     log_every: Interval = 20_000
     """Frames between rows of training metrics."""

@@ -18,15 +18,30 @@ class MosaicAdvantage(TensorDictModuleBase):
     The batch is `[*B, T]`, with consecutive steps along its last dimension. A time-out
     bootstraps from its last observation, and a true end does not.
 
+    Each stream's advantage is centred, and divided by its `scale`: its deviation in the batch, plus
+    `floor` times the widest deviation so far. So the first sparse rewards count in full, while
+    the noise that is left once a task is solved does not.
+
     `rewards` maps a stream's name to its reward's key under `"next"`: by default the market's.
     """
 
+    scale: Tensor
+    widest: Tensor
+
     def __init__(
-        self, critic: MosaicCritic, *, gamma: float = DEFAULTS.gamma, lmbda: float = DEFAULTS.lmbda
+        self,
+        critic: MosaicCritic,
+        *,
+        gamma: float = DEFAULTS.gamma,
+        lmbda: float = DEFAULTS.lmbda,
+        floor: float = DEFAULTS.advantage_floor,
     ) -> None:
         super().__init__()
-        Config(gamma=gamma, lmbda=lmbda)
-        self.critic, self.gamma, self.lmbda = critic, gamma, lmbda
+        Config(gamma=gamma, lmbda=lmbda, advantage_floor=floor)
+        self.critic, self.gamma, self.lmbda, self.floor = critic, gamma, lmbda, floor
+        device = next(critic.parameters(), torch.empty(0)).device
+        self.register_buffer("scale", torch.ones(len(critic.streams), device=device))
+        self.register_buffer("widest", torch.zeros(len(critic.streams), device=device))
         self.rewards: dict[str, NestedKey] = {name: (name, "reward") for name in critic.streams}
         self.in_keys = [*critic.in_keys, "next"]
         self.out_keys = [
@@ -46,7 +61,7 @@ class MosaicAdvantage(TensorDictModuleBase):
         needed = after.select(*self.critic.in_keys, self.critic.sets[0].observation, strict=False)
         at_cuts = self.critic.values(needed[cut])
 
-        for stream, value in self.critic.values(tensordict).items():
+        for index, (stream, value) in enumerate(self.critic.values(tensordict).items()):
             key = self.rewards[stream]
             reward = shaped(read(after, key, "Add InformationMarket."), value.shape, key)
             following = value.roll(-1, time).index_put_((cut,), at_cuts[stream])
@@ -55,6 +70,10 @@ class MosaicAdvantage(TensorDictModuleBase):
             advantage, target = generalized_advantage_estimate(
                 self.gamma, self.lmbda, value, following, reward, done, terminated, time_dim=time
             )
+            deviation, mean = torch.std_mean(advantage, correction=0)
+            self.widest[index] = self.widest[index].fmax(deviation)
+            self.scale[index] = deviation + self.floor * self.widest[index] + 1e-8
+            advantage = (advantage - mean) / self.scale[index]
             tensordict.set((stream, "advantage"), advantage).set((stream, "value_target"), target)
         return tensordict
 

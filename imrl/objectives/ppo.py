@@ -77,7 +77,6 @@ class MosaicPPOLoss(ClipPPOLoss):
             gate_entropy_coeff=gate_entropy_coeff,
             critic_coeff=critic_coeff,
             trust_region=trust_region,
-            advantage_floor=advantage_floor,
             message_advantage=message_advantage,
         )
         super().__init__(
@@ -90,8 +89,10 @@ class MosaicPPOLoss(ClipPPOLoss):
         )
         self.sets = critic_network.sets if keys is None else key_sets(keys)
         self.gate_entropy_coeff, self.trust_region = gate_entropy_coeff, trust_region
-        self.advantage_floor, self.message_advantage = advantage_floor, message_advantage
-        self.advantage = MosaicAdvantage(critic_network, gamma=gamma, lmbda=lmbda)
+        self.message_advantage = message_advantage
+        self.advantage = MosaicAdvantage(
+            critic_network, gamma=gamma, lmbda=lmbda, floor=advantage_floor
+        )
         self.prices = {each.price: each for each in self.sets}
         self.inquiries = {each.inquiry for each in self.sets}
         decisions = {*self.prices, *self.inquiries, self.sets[0].action}
@@ -118,13 +119,10 @@ class MosaicPPOLoss(ClipPPOLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         out: dict[str, Tensor] = {}
-        advantages, scales = {}, {}
+        advantages = {}
         for stream, value in self.critic_network.values(tensordict).items():
             hint = "Call loss.advantage(batch) before drawing minibatches."
-            advantage = read(tensordict, (stream, "advantage"), hint).squeeze(-1)
-            deviation, mean = torch.std_mean(advantage, correction=0)
-            scales[stream] = deviation + self.advantage_floor
-            advantages[stream] = (advantage - mean) / scales[stream]
+            advantages[stream] = read(tensordict, (stream, "advantage"), hint)
             _add(out, "loss_critic", mse_loss(value, read(tensordict, (stream, "value_target"))))
         out["loss_critic"] = out["loss_critic"] * self.critic_coeff
 
@@ -135,7 +133,7 @@ class MosaicPPOLoss(ClipPPOLoss):
                 advantage = self._explorer_advantage(advantages, keys)
                 if (charge := tensordict.get(keys.charge, None)) is not None:
                     # While nothing is charged, a price could only learn to signal for free.
-                    advantage = advantage * charge.squeeze(-1)
+                    advantage = advantage * charge
                 _add(out, "loss_price", self._clipped(choice, advantage, out, "price_"))
             elif choice.key in self.inquiries:
                 _add(out, "loss_gate", self._clipped(choice, advantages[learner], out, "gate_"))
@@ -153,7 +151,7 @@ class MosaicPPOLoss(ClipPPOLoss):
             inquiry = now.get(keys.inquiry, None)
             if inquiry is not None and inquiry.requires_grad:
                 paid = inquiry * read(now, keys.price) * now.get(keys.charge, 1.0)
-                _add(out, "loss_cost", paid.mean() / scales[learner])
+                _add(out, "loss_cost", paid.mean() / self.advantage.scale[0])
         for keys, message in messages.items() if self.trust_region else ():
             drift = mse_loss(message, read(tensordict, keys.message)) * message.shape[-1]
             _add(out, "loss_trust_region", drift * self.trust_region)
