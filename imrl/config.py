@@ -100,19 +100,19 @@ class Config(BaseModel):
     """The frame at which the rate reaches 0. By default, `frames`."""
     max_grad_norm: Positive = 0.5
     """The gradient's norm is clipped to this."""
-    gamma: Share = 0.995
+    gamma: Share = 0.99
     """The discount."""
     lmbda: Share = 0.95
     """GAE's lambda."""
     clip_epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """PPO's clip range."""
-    entropy_coeff: Weight = 0.03
+    entropy_coeff: Weight = 0.02
     """Weight of the action's entropy."""
     gate_entropy_coeff: Weight = 0.01
     """Weight of the gate's entropy."""
     critic_coeff: Positive = 0.5
     """Weight of the critics' squared error."""
-    advantage_floor: Weight = 0.03
+    advantage_floor: Weight = 0.04
     """Advantages are divided by their deviation plus this share of the widest one so far."""
 
     log_every: Interval = 20_000

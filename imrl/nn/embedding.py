@@ -52,7 +52,7 @@ class GridEncoder(nn.Module):
             rows = 8 * side + ((2 * side - 3) ** 2 + 1) * self.kinds
         else:
             rows = 1 + shape[0] * shape[1] * self.kinds
-        self.weight = nn.Parameter(torch.randn(rows, hidden) * 0.03)
+        self.weight = nn.Parameter(torch.randn(rows, hidden) * 0.07)
 
     def bags(self, grid: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The rows of `weight` that each grid sums, end to end, and where each grid's start."""
