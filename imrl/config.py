@@ -1,6 +1,7 @@
 """Every setting of a run. The flags, their help and the components' defaults come from here."""
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -15,12 +16,21 @@ Interval = Annotated[int, Field(ge=1, le=10**12)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 Episodes = Annotated[int, Field(ge=1, le=1_000_000)]
 
+SETUPS = ("standard", "complete", "random", "immarl")
 MAX_ENVS = 65_536
 MAX_BATCH = 2**20
 
+# Settings that do not change what a run learns.
+BOOKKEEPING = frozenset(
+    "out log_every eval_every eval_episodes final_episodes checkpoint_every device threads "
+    "wandb wandb_project wandb_entity wandb_group wandb_tags".split()
+)
+
 PAPER = {
     "encoder": "cnn",
+    "small_heads": False,
     "dru": "relaxed",
+    "price_scale": 1.0,
     "price_ceiling": None,
     "message_advantage": "explorer",
     "message_norm": False,
@@ -39,8 +49,9 @@ class Config(BaseModel):
 
     env: str = "MiniGrid-MemoryS11-v0"
     """The task: a MiniGrid id."""
-    setup: Literal["standard", "complete", "random", "immarl"] = "immarl"
-    """Who decides to inquire: never, always, a coin, or a learned gate that pays."""
+    setup: str = "immarl"
+    """The gate: standard (never), complete (always), random (a coin), immarl (learned, and pays),
+    or your own, as name=package.module:factory."""
     preset: Literal["default", "paper"] = "default"
     """`paper` is the paper as written. Settings that you give override it."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -51,14 +62,14 @@ class Config(BaseModel):
     """The run folder. By default, a new one under runs/."""
 
     fixed_price: Weight | None = None
-    """Sell every message at this price, in place of a learned one (`immarl` only)."""
+    """Sell every message at this price, in place of a learned one."""
     price_scale: Positive = 0.01
     """A learned price is this times the softplus of a Gaussian."""
     price_noise: Positive = 0.5
     """The deviation of that Gaussian."""
     price_ceiling: Positive | None = 0.05
     """The most that a learned price can be; `none` lifts the limit."""
-    warmup: Frames = 100_000
+    warmup: Frames = 250_000
     """Frames for which messages are free."""
     ramp: Frames = 100_000
     """Frames after the warm-up over which the charge rises to the full price."""
@@ -78,7 +89,9 @@ class Config(BaseModel):
     """Weight of the squared distance between a message and the one collected."""
 
     encoder: Literal["embedding", "cnn"] = "embedding"
-    """How the explorer reads the state: embeddings centred on the learner, or the paper's CNN."""
+    """How the state is read: embeddings centred on the learner, or the paper's CNN."""
+    small_heads: bool = True
+    """Give the price, the gate and the explorer's critic one hidden layer, a quarter as wide."""
     hidden: Width = 64
     """Units in a hidden layer."""
     critic_input: Literal["observation", "state"] = "observation"
@@ -108,12 +121,12 @@ class Config(BaseModel):
     """PPO's clip range."""
     entropy_coeff: Weight = 0.02
     """Weight of the action's entropy."""
-    gate_entropy_coeff: Weight = 0.01
-    """Weight of the gate's entropy."""
+    gate_bonus_coeff: Weight = 0.003
+    """Weight of the bonus that keeps the gate trying both choices."""
     critic_coeff: Positive = 0.5
     """Weight of the critics' squared error."""
-    advantage_floor: Weight = 0.04
-    """Advantages are divided by their deviation plus this share of the widest one so far."""
+    advantage_floor: Weight = 0.06
+    """Advantages are divided by their deviation plus this share of its widest recent average."""
 
     log_every: Interval = 20_000
     """Frames between rows of training metrics."""
@@ -123,6 +136,8 @@ class Config(BaseModel):
     """Episodes in a periodic evaluation."""
     final_episodes: Episodes = 1000
     """Episodes in the last evaluation."""
+    checkpoint_every: Interval = 200_000
+    """Frames between checkpoints."""
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
     """Where the networks run: cpu, cuda or cuda:N."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -134,6 +149,8 @@ class Config(BaseModel):
     """The W&B project. By default WANDB_PROJECT, or else imrl."""
     wandb_entity: str | None = None
     """The W&B team or user."""
+    wandb_group: str | None = None
+    """The W&B group. A sweep's default is its folder's name."""
     wandb_tags: tuple[Annotated[str, Field(min_length=1, max_length=64)], ...] = ()
     """W&B tags."""
 
@@ -141,6 +158,16 @@ class Config(BaseModel):
     def batch(self) -> int:
         """Frames collected between updates."""
         return self.num_envs * self.steps
+
+    @property
+    def setup_name(self) -> str:
+        """The setup, without the factory of a user's own."""
+        return self.setup.partition("=")[0]
+
+    @property
+    def factory(self) -> str:
+        """The `package.module:factory` of a user's own setup, or nothing."""
+        return self.setup.partition("=")[2]
 
     def __init__(self, **settings: Any) -> None:
         if settings.get("preset") == "paper":
@@ -151,10 +178,22 @@ class Config(BaseModel):
             super().__init__(**settings)
         except ValidationError as error:
             raise ImrlError(" ".join(map(_explain, error.errors()))) from None
+        for name, given in settings.items():
+            # Pydantic would read "0.1" as a number, and true as 1.
+            value = getattr(self, name)
+            if any(isinstance(given, kind) != isinstance(value, kind) for kind in (str, bool)):
+                raise ImrlError(
+                    f"{name} cannot be {given!r}: its type must be {type(value).__name__}."
+                )
+        if self.setup not in SETUPS and not re.fullmatch(r"[^=]{1,64}=[\w.]+:[\w.]+", self.setup):
+            raise ImrlError(
+                f"unknown setup {self.setup!r}.{suggestion(self.setup, SETUPS)} The setups are "
+                f"{', '.join(SETUPS)}, and name=package.module:factory."
+            )
+        if self.factory and self.setup_name in SETUPS:
+            raise ImrlError(f"the setup name {self.setup_name!r} is taken. Choose another.")
         if self.batch > MAX_BATCH:
             raise ImrlError(f"num_envs x steps is {self.batch:,}; the limit is {MAX_BATCH:,}.")
-        if self.fixed_price is not None and self.setup != "immarl":
-            raise ImrlError(f"fixed_price needs the setup 'immarl'; {self.setup!r} pays nothing.")
         start, end = self.anneal
         if start >= end:
             raise ImrlError(f"anneal_start ({start}) must come before anneal_end ({end}).")
@@ -168,6 +207,20 @@ class Config(BaseModel):
         """The frames between which the learning rate falls to 0."""
         end = self.anneal_end or self.frames
         return end // 2 if self.anneal_start is None else self.anneal_start, end
+
+    def learning_rate(self, frames: int) -> float:
+        """The learning rate after `frames` frames."""
+        start, end = self.anneal
+        return self.lr * min(1.0, max(0.0, (end - frames) / (end - start)))
+
+    def extended(self, frames: int) -> "Config":
+        """This run, made longer. An anneal that ended with the run stretches with it."""
+        start, end = self.anneal
+        if self.replace(frames=frames, anneal_start=start, anneal_end=end).frames < self.frames:
+            raise ImrlError(f"frames can only grow: this run has {self.frames}, not {frames}.")
+        if end == self.frames:
+            start, end = start * frames // end, frames
+        return self.replace(frames=frames, anneal_start=start, anneal_end=end)
 
 
 def _explain(error: Any) -> str:

@@ -1,4 +1,4 @@
-"""The error that `imrl` raises when it can name the cause."""
+"""The errors that `imrl` raises when it can name the cause."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,14 @@ from difflib import get_close_matches
 
 class ImrlError(ValueError):
     """Bad input, or a run that cannot go on. The command prints it without a traceback."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the work, after its checkpoints were written."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -45,6 +45,8 @@ def make_env(
     torch.Size([4, 7, 7, 3])
     """
     num_envs = Config(num_envs=num_envs).num_envs
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise ImrlError(f"seed must be an integer from 0 up, not {seed!r}.")
     if levels is not None:
         levels = list(islice(levels, MAX_LEVELS + 1))
         valid = all(isinstance(level, Integral) and level >= 0 for level in levels)
@@ -73,6 +75,7 @@ class MiniGridBatch(EnvBase):
         count = len(engine.grids)
         super().__init__(batch_size=[count])
         self.engine, self.objects = engine, objects
+        self.compiled = isinstance(engine, CompiledEngine)
         self.actions = int(engine.task.action_space.n)
         self.observation_spec = Composite(
             observation=Bounded(0, AGENT, engine.views.shape, dtype=torch.uint8),
@@ -91,7 +94,9 @@ class MiniGridBatch(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
-        if mask is None:
+        if "restore" in kwargs:  # what `engine.save` gave; `Collector.reset` passes it on
+            self.engine.restore(kwargs["restore"])
+        elif mask is None:
             self.engine.restart(np.arange(len(self.engine.grids)), fresh=True)
         else:
             self.engine.restart(np.flatnonzero(mask.numpy(force=True)), fresh=False)
@@ -114,7 +119,7 @@ class MiniGridBatch(EnvBase):
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """What collectors call. TorchRL's general version costs several times the step itself."""
         after = self._step(tensordict)
-        ended = np.flatnonzero(after.get("done").numpy())
+        ended = np.flatnonzero(after.get("done").numpy(force=True))
         if len(ended):
             self.engine.restart(ended, fresh=False)
         return tensordict.set("next", after), self.present()

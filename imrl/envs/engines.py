@@ -4,8 +4,10 @@ Each keeps the present `views` and `grids`, which `restart` and `step` change in
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from minigrid.envs import DynamicObstaclesEnv, MemoryEnv
 
 from imrl.envs import kernels
@@ -36,6 +38,15 @@ class Engine:
     def step(self, actions: np.ndarray) -> Outcome:
         """Take one action in each environment."""
         raise NotImplementedError
+
+    def save(self) -> dict[str, Any]:
+        """What `restore` needs, as tensors and plain values."""
+        return {"rng": self.rng.bit_generator.state}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Go on from `save`. On MiniGrid itself, that is with new episodes."""
+        self.rng.bit_generator.state = saved["rng"]
+        self.restart(np.arange(len(self.grids)), fresh=True)
 
 
 class CompiledEngine(Engine):
@@ -69,6 +80,26 @@ class CompiledEngine(Engine):
             reward[collides], terminated[collides] = -1, True
         kernels.observe(grids, facts, self.everyone, task.see_through_walls, self.views)
         return reward, terminated, truncated
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        pool = self.pool
+        return {
+            "views": self.views,
+            "grids": self.grids,
+            "facts": self.facts,
+            "pool_grids": pool.grids[: pool.made],
+            "pool_facts": pool.facts[: pool.made],
+        }
+
+    def save(self) -> dict[str, Any]:
+        tensors = {name: torch.tensor(array) for name, array in self._arrays().items()}
+        return super().save() | tensors | {"pool": (self.pool.made, self.pool.frames)}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = saved["rng"]
+        self.pool.made, self.pool.frames = saved["pool"]
+        for name, array in self._arrays().items():
+            array[:] = saved[name].numpy()
 
 
 class MiniGridEngine(Engine):

@@ -28,12 +28,15 @@ def execution_mode(enabled: bool = True) -> Iterator[None]:
 
 
 class Choice(NamedTuple):
-    """How likely the present weights find what was sampled at `key`, for each learner."""
+    """How likely the present weights find what was sampled at `key`, for each learner.
+
+    `bonus` rewards exploration. It is usually the entropy.
+    """
 
     key: NestedKey
     log_prob: Tensor
     collected_log_prob: Tensor
-    entropy: Tensor | None = None
+    bonus: Tensor | None = None
 
 
 class MosaicModule(TensorDictModuleBase):

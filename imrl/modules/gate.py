@@ -47,8 +47,8 @@ class InquiryGate(MosaicModule):
         if self.dru.relaxed:
             tensordict.set(key, self.dru(logit, record))
             return None
-        log_prob, entropy = self.dru.score(logit, read(tensordict, key))
-        return Choice(key, log_prob, record, entropy)
+        log_prob, bonus = self.dru.score(logit, read(tensordict, key))
+        return Choice(key, log_prob, record, bonus)
 
 
 class RandomGate(MosaicModule):

@@ -25,7 +25,7 @@ def gaussian_log_prob(mean: Tensor, sample: Tensor, deviation: float) -> Tensor:
 
 
 def bernoulli_score(logit: Tensor, sample: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
-    """The log-probability of `sample` under Bernoulli(Phi(logit / sigma)), and the entropy."""
+    """The log-probability of `sample` under Bernoulli(Phi(logit / sigma)), and `DRU`'s bonus."""
     return _score(logit, _probit, array(sample).reshape(-1), sigma)
 
 
@@ -134,9 +134,9 @@ def _probit(logit: Array, sample: Array, sigma: float) -> tuple[Array, Array]:
         slope = math.copysign(math.exp(-0.5 * far * far - _LOG_ROOT_TAU) / sigma, z)
         usual = (sample[i] > 0) == (math.copysign(1.0, z) > 0)
         scores[0, i] = log_usual if usual else log_rare
-        scores[1, i] = -rare * log_rare - (1 - rare) * log_usual
+        scores[1, i] = 0.5 * (log_rare + log_usual)
         slopes[0, i, 0] = slope / (1 - rare) if usual else -slope / rare
-        slopes[1, i, 0] = slope * (log_rare - log_usual)
+        slopes[1, i, 0] = 0.5 * (slope / (1 - rare) - slope / rare)
     return scores, slopes
 
 
@@ -155,11 +155,11 @@ def _gaussian(mean: Array, sample: Array, deviation: float) -> tuple[Array, Arra
 
 
 @njit(cache=True)
-def _chain(slopes: Array, d_log_prob: Array, d_entropy: Array) -> Array:
+def _chain(slopes: Array, d_log_prob: Array, d_bonus: Array) -> Array:
     out = np.empty_like(slopes[0])
     for i in range(len(out)):
         for j in range(out.shape[1]):
-            out[i, j] = d_log_prob[i] * slopes[0, i, j] + d_entropy[i] * slopes[1, i, j]
+            out[i, j] = d_log_prob[i] * slopes[0, i, j] + d_bonus[i] * slopes[1, i, j]
     return out
 
 
@@ -169,13 +169,13 @@ def _like(values: Array, parameters: Tensor) -> Tensor:
 
 
 class _Score(torch.autograd.Function):
-    """Runs a kernel that gives each row's log-probability and entropy, and the slopes of both."""
+    """Runs a kernel that gives each row's log-probability and bonus, and the slopes of both."""
 
     @staticmethod
     def forward(ctx: Any, parameters: Tensor, kernel: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        log_prob, entropy, ctx.slopes = _run(parameters, kernel, *args)
+        log_prob, bonus, ctx.slopes = _run(parameters, kernel, *args)
         ctx.shape = parameters.shape
-        return log_prob, entropy
+        return log_prob, bonus
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

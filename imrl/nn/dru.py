@@ -35,5 +35,9 @@ class DRU(nn.Module):
         return (logit > 0).to(logit.dtype)
 
     def score(self, logit: Tensor, inquiry: Tensor) -> tuple[Tensor, Tensor]:
-        """Under the binary form: the log-probability of `inquiry` `[*B, 1]`, and the entropy."""
+        """Under the binary form: the log-probability of `inquiry` `[*B, 1]`, and a bonus.
+
+        The bonus is the mean log-probability of the two choices. Entropy would not do: its pull
+        fades as the gate grows sure, and a gate that never declines keeps buying at any price.
+        """
         return bernoulli_score(logit, inquiry, self.sigma)

@@ -11,6 +11,8 @@ from imrl.errors import ImrlError
 from imrl.keys import read, shaped
 from imrl.modules import MosaicCritic
 
+MEMORY = 10  # batches in the moving average of the deviation
+
 
 class MosaicAdvantage(TensorDictModuleBase):
     """Writes `"advantage"` and `"value_target"` under each stream that `critic` values.
@@ -19,13 +21,14 @@ class MosaicAdvantage(TensorDictModuleBase):
     bootstraps from its last observation, and a true end does not.
 
     Each stream's advantage is centred, and divided by its `scale`: its deviation in the batch, plus
-    `floor` times the widest deviation so far. So the first sparse rewards count in full, while
-    the noise that is left once a task is solved does not.
+    `floor` times the widest that a moving average of that deviation has been. So the faint traces
+    of a first sparse reward count in full, while the noise left in a solved task does not.
 
     `rewards` maps a stream's name to its reward's key under `"next"`: by default the market's.
     """
 
     scale: Tensor
+    recent: Tensor
     widest: Tensor
 
     def __init__(
@@ -41,6 +44,7 @@ class MosaicAdvantage(TensorDictModuleBase):
         self.critic, self.gamma, self.lmbda, self.floor = critic, gamma, lmbda, floor
         device = next(critic.parameters(), torch.empty(0)).device
         self.register_buffer("scale", torch.ones(len(critic.streams), device=device))
+        self.register_buffer("recent", torch.zeros(len(critic.streams), device=device))
         self.register_buffer("widest", torch.zeros(len(critic.streams), device=device))
         self.rewards: dict[str, NestedKey] = {name: (name, "reward") for name in critic.streams}
         self.in_keys = [*critic.in_keys, "next"]
@@ -71,7 +75,9 @@ class MosaicAdvantage(TensorDictModuleBase):
                 self.gamma, self.lmbda, value, following, reward, done, terminated, time_dim=time
             )
             deviation, mean = torch.std_mean(advantage, correction=0)
-            self.widest[index] = self.widest[index].fmax(deviation)
+            if deviation.isfinite():
+                self.recent[index].lerp_(deviation, 1 / MEMORY)
+                self.widest[index].clamp_(min=self.recent[index])
             self.scale[index] = deviation + self.floor * self.widest[index] + 1e-8
             advantage = (advantage - mean) / self.scale[index]
             tensordict.set((stream, "advantage"), advantage).set((stream, "value_target"), target)

@@ -32,7 +32,7 @@ class MosaicPPOLoss(ClipPPOLoss):
     | Term | Trains |
     |---|---|
     | `loss_objective`, `loss_entropy` | the actor; through it, bought messages and a relaxed gate |
-    | `loss_gate`, `loss_gate_entropy` | a gate with a log-probability |
+    | `loss_gate`, `loss_gate_bonus` | a gate with a log-probability |
     | `loss_cost` | a relaxed gate, on what it pays |
     | `loss_price` | the price, on the explorer's advantage |
     | `loss_trust_region` | the message, towards the one collected |
@@ -65,7 +65,7 @@ class MosaicPPOLoss(ClipPPOLoss):
         lmbda: float = DEFAULTS.lmbda,
         clip_epsilon: float = DEFAULTS.clip_epsilon,
         entropy_coeff: float = DEFAULTS.entropy_coeff,
-        gate_entropy_coeff: float = DEFAULTS.gate_entropy_coeff,
+        gate_bonus_coeff: float = DEFAULTS.gate_bonus_coeff,
         critic_coeff: float = DEFAULTS.critic_coeff,
         trust_region: float = DEFAULTS.trust_region,
         advantage_floor: float = DEFAULTS.advantage_floor,
@@ -74,7 +74,7 @@ class MosaicPPOLoss(ClipPPOLoss):
         Config(
             clip_epsilon=clip_epsilon,
             entropy_coeff=entropy_coeff,
-            gate_entropy_coeff=gate_entropy_coeff,
+            gate_bonus_coeff=gate_bonus_coeff,
             critic_coeff=critic_coeff,
             trust_region=trust_region,
             message_advantage=message_advantage,
@@ -88,7 +88,7 @@ class MosaicPPOLoss(ClipPPOLoss):
             functional=False,
         )
         self.sets = critic_network.sets if keys is None else key_sets(keys)
-        self.gate_entropy_coeff, self.trust_region = gate_entropy_coeff, trust_region
+        self.gate_bonus_coeff, self.trust_region = gate_bonus_coeff, trust_region
         self.message_advantage = message_advantage
         self.advantage = MosaicAdvantage(
             critic_network, gamma=gamma, lmbda=lmbda, floor=advantage_floor
@@ -137,10 +137,10 @@ class MosaicPPOLoss(ClipPPOLoss):
                 _add(out, "loss_price", self._clipped(choice, advantage, out, "price_"))
             elif choice.key in self.inquiries:
                 _add(out, "loss_gate", self._clipped(choice, advantages[learner], out, "gate_"))
-                self._entropy(choice, self.gate_entropy_coeff, out, "gate_")
+                _add_bonus(out, "gate_bonus", choice, self.gate_bonus_coeff)
             else:
                 _add(out, "loss_objective", self._clipped(choice, advantages[learner], out, ""))
-                self._entropy(choice, self.entropy_coeff, out, "")
+                _add_bonus(out, "entropy", choice, self.entropy_coeff)
                 if self.message_advantage == "explorer":
                     for keys, message in messages.items():
                         advantage = self._explorer_advantage(advantages, keys)
@@ -198,13 +198,12 @@ class MosaicPPOLoss(ClipPPOLoss):
         _add(out, f"{prefix}kl_approx", torch.scalar_tensor(divergence))
         return log_prob.dot(torch.from_numpy(slopes).to(log_prob.device)) + value
 
-    def _entropy(
-        self, choice: Choice, weight: Tensor | float, out: dict[str, Tensor], prefix: str
-    ) -> None:
-        if choice.entropy is not None:
-            entropy = choice.entropy.mean()
-            _add(out, f"{prefix}entropy", entropy.detach())
-            _add(out, f"loss_{prefix}entropy", entropy * -weight)
+
+def _add_bonus(out: dict[str, Tensor], name: str, choice: Choice, weight: Tensor | float) -> None:
+    if choice.bonus is not None:
+        bonus = choice.bonus.mean()
+        _add(out, name, bonus.detach())
+        _add(out, f"loss_{name}", bonus * -weight)
 
 
 def _add(out: dict[str, Tensor], name: str, value: Tensor) -> None:

@@ -75,6 +75,15 @@ class ClippedAdam:
         self.squares = [torch.zeros_like(each) for each in self.parameters]
         self.steps = self.parameters[0].new_zeros(())
 
+    def state_dict(self) -> dict[str, list[Tensor]]:
+        """Adam's moments and its count of steps."""
+        return {"means": self.means, "squares": self.squares, "steps": [self.steps]}
+
+    def load_state_dict(self, saved: dict[str, list[Tensor]]) -> None:
+        for name, tensors in self.state_dict().items():
+            for tensor, value in zip(tensors, saved[name], strict=True):
+                tensor.copy_(value)
+
     def step(self, terms: Sequence[Tensor], lr: float) -> float:
         """Descend the sum of `terms`. Returns the gradient's norm before clipping."""
         total = torch.stack(list(terms)).sum()

@@ -1,0 +1,1 @@
+"""One run: its assembly, loop, evaluation, folder and logging."""

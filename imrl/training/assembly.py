@@ -1,9 +1,15 @@
 """The networks and modules that a `Config` asks for."""
 
-from tensordict.nn import TensorDictSequential
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 
 from imrl.config import Config
-from imrl.envs import MiniGridBatch
+from imrl.envs import MiniGridBatch, make_env
+from imrl.errors import ImrlError
 from imrl.modules import (
     ExplorerMessage,
     FixedPrice,
@@ -24,13 +30,14 @@ def make_network(
     outputs: int,
     *,
     small: bool = False,
-    **options: float,
+    **options: Any,
 ) -> Network:
     """A default network that reads `key`, which is `"observation"` or `"state"`."""
     shape = env.observation_spec[key].shape[1:]
     hidden, depth = config.hidden, 2
-    if small and config.encoder != "cnn":
+    if small and config.small_heads:
         hidden, depth = max(1, hidden // 4), 1
+    encoder: ConvEncoder | GridEncoder
     if key == "state" and config.encoder == "cnn":
         encoder = ConvEncoder(shape, hidden)
     else:
@@ -38,9 +45,17 @@ def make_network(
     return Network(encoder, outputs, hidden=hidden, depth=depth, **options)
 
 
-def make_policy(config: Config, env: MiniGridBatch) -> TensorDictSequential:
-    """The policy of `config.setup`: price, gate, message and actor, or the actor alone."""
-    informed = config.setup != "standard"
+def make_policy(
+    config: Config, env: MiniGridBatch, gate: TensorDictModuleBase | None = None
+) -> TensorDictSequential:
+    """The policy of `config.setup`: price, gate, message and actor, or the actor alone.
+
+    Given a `gate`, it is `immarl` with that gate: the usual body of a factory of your own.
+    """
+    if gate is None and config.factory:
+        return load_factory(config.factory)(config, env)
+    setup = config.setup if gate is None else "immarl"
+    informed = setup != "standard"
     received = config.message_size + 1 if informed else 0
     net = make_network(config, env, "observation", env.actions, extra=received)
     actor = MosaicActor(net, env.action_spec, informed=informed)
@@ -48,24 +63,44 @@ def make_policy(config: Config, env: MiniGridBatch) -> TensorDictSequential:
         return TensorDictSequential(actor)
     net = make_network(config, env, "state", config.message_size, gain=1.0)
     message = ExplorerMessage(net, norm=config.message_norm)
-    if config.setup != "immarl":
-        gate = RandomGate(1.0 if config.setup == "complete" else config.inquiry_rate)
-        return TensorDictSequential(FixedPrice(0.0), gate, message, actor)
-
-    if config.fixed_price is None:
-        price = InformationValue(
-            make_network(config, env, "state", 1, small=True),
-            scale=config.price_scale,
-            noise=config.price_noise,
-            ceiling=config.price_ceiling,
-            warmup=config.warmup,
-            ramp=config.ramp,
-        )
-    else:
-        price = FixedPrice(config.fixed_price, warmup=config.warmup, ramp=config.ramp)
-    net = make_network(config, env, "observation", 1, small=True, extra=1)
-    gate = InquiryGate(net, DRU(config.dru, config.dru_noise))
+    if setup != "immarl":
+        coin = RandomGate(1.0 if setup == "complete" else config.inquiry_rate)
+        return TensorDictSequential(FixedPrice(0.0), coin, message, actor)
+    price = _make_price(config, env)
+    if gate is None:
+        net = make_network(config, env, "observation", 1, small=True, extra=1)
+        gate = InquiryGate(net, DRU(config.dru, config.dru_noise))
     return TensorDictSequential(price, gate, message, actor)
+
+
+def _make_price(config: Config, env: MiniGridBatch) -> TensorDictModuleBase:
+    if config.fixed_price is not None:
+        return FixedPrice(config.fixed_price, warmup=config.warmup, ramp=config.ramp)
+    return InformationValue(
+        make_network(config, env, "state", 1, small=True),
+        scale=config.price_scale,
+        noise=config.price_noise,
+        ceiling=config.price_ceiling,
+        warmup=config.warmup,
+        ramp=config.ramp,
+    )
+
+
+def load_factory(name: str) -> Callable[[Config, MiniGridBatch], TensorDictSequential]:
+    """Import `package.module:factory`."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ImrlError(f"cannot import the setup {name!r}: {error}") from error
+
+
+def open_env(config: Config, num_envs: int, seed: int) -> MiniGridBatch:
+    """The task of `config`, on its device."""
+    if config.device == "cpu":
+        return make_env(config.env, num_envs, seed)
+    if (torch.device(config.device).index or 0) >= torch.cuda.device_count():
+        raise ImrlError(f"PyTorch finds no device {config.device!r}. Use the device 'cpu'.")
+    return make_env(config.env, num_envs, seed).to(config.device)
 
 
 def make_loss(config: Config, env: MiniGridBatch, policy: TensorDictSequential) -> MosaicPPOLoss:
@@ -82,7 +117,7 @@ def make_loss(config: Config, env: MiniGridBatch, policy: TensorDictSequential) 
         lmbda=config.lmbda,
         clip_epsilon=config.clip_epsilon,
         entropy_coeff=config.entropy_coeff,
-        gate_entropy_coeff=config.gate_entropy_coeff,
+        gate_bonus_coeff=config.gate_bonus_coeff,
         critic_coeff=config.critic_coeff,
         trust_region=config.trust_region,
         advantage_floor=config.advantage_floor,

@@ -44,6 +44,7 @@ class InformationMarket(Transform):
         self.flags = () if self.keys.group is None else ("done", "terminated")
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._check_order()
         self._step(tensordict, read(tensordict, "next", "The market needs whole steps."))
         return tensordict
 
@@ -83,7 +84,11 @@ class InformationMarket(Transform):
         return output_spec
 
     def _check_order(self) -> None:
-        chain = list(self.container.transform.modules()) if self.container is not None else [self]
+        # Not `container`, which finds only an environment, and misses a `Compose` on its own.
+        outer = self
+        while (link := outer.__dict__.get("_container")) and link() is not None:
+            outer = link()
+        chain = list(outer.modules())
         for later in chain[chain.index(self) + 1 :]:
             writes = getattr(later, "out_keys", None) or ()
             if isinstance(later, FrameSkipTransform) or self.keys.reward in writes:

@@ -115,17 +115,13 @@ class MetricLog:
         episode = read(batch, ("next", self.episode_key), "Add InformationMetrics.")
         totals = torch.cat([episode.get(name) for name in TOTALS], -1)
         self.episodes.append(totals[read(batch, ("next", "done")).squeeze(-1)].flatten(0, -2).cpu())
-        self.add_offers(batch)
-        return self
-
-    def add_offers(self, batch: TensorDictBase) -> None:
-        """Take in the prices and inquiries of `batch` alone."""
         for keys in self.sets:
             price, inquiry = batch.get(keys.price, None), batch.get(keys.inquiry, None)
             if price is not None and inquiry is not None:
                 capped = price >= (self.ceiling or torch.inf)
                 parts = [torch.ones_like(price), price, inquiry, inquiry * price, inquiry * capped]
                 self.trade += torch.stack(parts).flatten(1).sum(1, dtype=torch.float64).cpu()
+        return self
 
     def row(self) -> dict[str, Any]:
         """The means since the last row. One with nothing to average is `None`."""

@@ -1,0 +1,106 @@
+"""Which runs a study has, and their folders."""
+
+import math
+import os
+import tomllib
+from collections.abc import Iterable
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from imrl.config import BOOKKEEPING, DEFAULTS, SETUPS, Config
+from imrl.errors import ImrlError, suggestion
+from imrl.training.folder import RunFolder, safe_name
+
+MAX_RUNS = 100_000
+MAX_FILE = 2**20
+AXES = {"envs": "env", "setups": "setup", "seeds": "seed"}
+
+
+def read_study(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings in a study's TOML file."""
+    with Path(path).open("rb") as file:
+        content = file.read(MAX_FILE + 1)
+    if len(content) > MAX_FILE:
+        raise ImrlError(f"{path} is over the 1 MiB limit for a study's file.")
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ImrlError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ImrlError(f"{path} is not valid TOML: {error}") from None
+
+
+def plan(settings: dict[str, Any]) -> list[Config]:
+    """One `Config` for each combination of the values given, with its folder as `out`.
+
+    A list is an axis of the study. `seeds` may also be a count.
+    """
+    known = [*AXES, *(name for name in Config.model_fields if name not in AXES.values())]
+    for name in settings.keys() - known:
+        raise ImrlError(f"unknown key {name!r}.{suggestion(name, known)}")
+    settings = {"envs": DEFAULTS.env, "setups": SETUPS, "seeds": 1} | settings
+    if not isinstance(out := settings.pop("out", None), str | os.PathLike) or not out:
+        raise ImrlError("a study needs a folder: give out as text, or --out.")
+    if type(settings["seeds"]) is int:
+        settings["seeds"] = range(settings["seeds"])
+    root = Path(out).expanduser().absolute()
+    fixed = {"wandb_group": root.name, "wandb_tags": settings.pop("wandb_tags", ())}
+
+    axes = {AXES.get(name, name): _values(name, given) for name, given in settings.items()}
+    if (size := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise ImrlError(f"this study has {size:,} runs; the limit is {MAX_RUNS:,}.")
+    varied = sorted(name for name in axes.keys() - AXES.values() if len(axes[name]) > 1)
+    # Seeds vary slowest, so that an unfinished study already has every setup.
+    names = sorted(axes, key=lambda name: name != "seed")
+    configs: dict[Path, Config] = {}
+    for values in product(*(axes[name] for name in names)):
+        config = Config(**fixed | dict(zip(names, values, strict=True)))
+        variant = [config.setup_name, *(f"{name}={getattr(config, name)}" for name in varied)]
+        folder = root / safe_name(config.env) / safe_name(",".join(variant)) / f"seed-{config.seed}"
+        if folder in configs:
+            raise ImrlError(f"two runs would share {folder}: a value or a name is given twice.")
+        configs[folder] = config.replace(out=folder)
+    return list(configs.values())
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    several = isinstance(given, Iterable) and not isinstance(given, str | dict)
+    values = list(islice(given, MAX_RUNS + 1)) if several else [given]
+    if not values:
+        raise ImrlError(f"{name} needs at least one value.")
+    return [None if value == "none" else value for value in values]  # TOML has no null
+
+
+def lay_out(configs: list[Config]) -> None:
+    """Give each run its folder and config.json, so that a report can say which are missing.
+
+    Nothing is written if a folder already holds a run with other settings.
+    """
+    root = Path(str(configs[0].out)).parents[2]
+    with FileLock(root / ".study.lock"):  # the shards of a job array all do this at once
+        new = []
+        for config in configs:
+            folder = RunFolder(str(config.out))
+            if folder.config.exists():
+                _require_same(folder, config)
+            else:
+                folder.require_unused()
+                new.append((folder, config))
+        for folder, config in new:
+            folder.write_config(config)
+
+
+def _require_same(folder: RunFolder, wanted: Config) -> None:
+    stored = folder.read_config()[0]
+    stored = stored.extended(max(stored.frames, wanted.frames))
+    start, end = wanted.anneal
+    wanted = wanted.replace(anneal_start=start, anneal_end=end)
+    for name, value in wanted:
+        if name not in BOOKKEEPING and value != getattr(stored, name):
+            raise ImrlError(
+                f"{folder.path} holds a run with {name}={getattr(stored, name)}, not {value}. "
+                "Give the study another folder."
+            )

@@ -1,0 +1,125 @@
+"""Finding runs under folders, and reading the few fields that a report needs."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from imrl.config import BOOKKEEPING, DEFAULTS, PAPER
+from imrl.errors import ImrlError
+from imrl.training.folder import RunFolder, read_json, require_known_format
+
+FINALS = ("return", "net_return", "paid", "inquiries", "eq", "voi", "voi_defined")
+CURVES = ("return", "voi", "eq", "price")
+_NOT_A_VARIANT = BOOKKEEPING | {"env", "setup", "seed", "format_version", "run_id"}
+
+
+@dataclass
+class Record:
+    """One run. `final` is `None` until it has finished. A curve is NaN where it is undefined."""
+
+    path: Path
+    env: str
+    setup: str
+    seed: int
+    settings: dict[str, Any]
+    final: dict[str, float] | None
+    curves: dict[str, np.ndarray]
+
+
+def find_runs(
+    folders: Iterable[str | os.PathLike[str]], rows: str
+) -> tuple[list[Record], list[str]]:
+    """The runs under `folders`, with curves from the `rows` ("train" or "eval"), and what is missing."""
+    records, missing = [], []
+    paths = {path.resolve(): path for folder in folders for path in _run_folders(Path(folder))}
+    for path in paths.values():
+        folder = RunFolder(path)
+        try:
+            records.append(_read(folder, rows))
+        except (ImrlError, OSError, ValueError, TypeError, AttributeError) as error:
+            missing.append(f"{path}: left out: {error}")
+            continue
+        if records[-1].final is None:
+            missing.append(f"{path}: {_status(folder, records[-1])}")
+    _name_variants(records)
+
+    unique: dict[tuple[str, str, int], Record] = {}
+    for record in sorted(records, key=lambda record: record.final is None):
+        first = unique.setdefault((record.env, record.setup, record.seed), record)
+        if first is not record:
+            missing.append(f"{record.path}: left out: the same settings and seed as {first.path}")
+    return list(unique.values()), missing
+
+
+def _run_folders(root: Path) -> Iterator[Path]:
+    if not root.expanduser().is_dir():
+        raise ImrlError(f"{root} is not a folder.")
+    for folder, children, files in os.walk(root.expanduser()):
+        children.sort()
+        if "config.json" in files:
+            children.clear()
+            yield Path(folder)
+
+
+def _read(folder: RunFolder, rows: str) -> Record:
+    settings = read_json(folder.config)
+    require_known_format(folder, settings.get("format_version", 1))
+    for name, kind in (("env", str), ("setup", str), ("seed", int)):
+        if not isinstance(settings.get(name), kind):
+            raise ImrlError(f"config.json needs {name!r}, of the type {kind.__name__}.")
+    summary = folder.read_summary(settings.get("frames", 0))
+    if summary is not None and summary.get("return") is None:
+        raise ImrlError("summary.json needs 'return'.")
+    final = summary and {name: float(np.array(summary.get(name), float)) for name in FINALS}
+    logged = folder.read_rows()
+    columns = {"frames": "frames", "episodes": "episodes"} | {
+        name: f"{rows}/{name}" for name in CURVES
+    }
+    curves = {
+        name: np.array([row.get(key) for row in logged], float) for name, key in columns.items()
+    }
+    if not (np.diff(curves["frames"], prepend=0) >= 0).all():
+        raise ImrlError("every row of metrics.jsonl needs 'frames', in rising order.")
+    setup = settings["setup"].partition("=")[0]
+    return Record(folder.path, settings["env"], setup, settings["seed"], settings, final, curves)
+
+
+def _status(folder: RunFolder, record: Record) -> str:
+    if folder.error.exists():
+        error = folder.error.read_text(encoding="utf-8", errors="replace").strip()
+        return f"failed: {error.rpartition(chr(10))[2]}"
+    frames = record.curves["frames"]
+    return f"unfinished, at frame {frames[-1]:,.0f}" if len(frames) else "not started"
+
+
+def _name_variants(records: list[Record]) -> None:
+    """Add to each setup's name the settings that tell it from the others on its task.
+
+    Runs that differ in a setting are thus never pooled as seeds.
+    """
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.env, record.setup].append((record, _variant(record.settings)))
+    for group in groups.values():
+        names = sorted({name for _, variant in group for name in variant})
+        varied = [name for name in names if len({each.get(name) for _, each in group}) > 1]
+        for record, variant in group:
+            shown = (f"{name}={variant[name]}" for name in varied if name in variant)
+            record.setup = " ".join([record.setup, *shown])
+
+
+def _variant(settings: dict[str, Any]) -> dict[str, str]:
+    """The settings that were chosen, and do not follow from the defaults or from one another."""
+    implied = DEFAULTS.model_dump() | (PAPER if settings.get("preset") == "paper" else {})
+    end = settings.get("anneal_end") or 0
+    implied |= {"preset": "default", "anneal_end": settings.get("frames"), "anneal_start": end // 2}
+    return {
+        name: str(value)
+        for name, value in settings.items()
+        if name not in _NOT_A_VARIANT and (name not in implied or value != implied[name])
+    } | ({"factory": factory} if (factory := settings["setup"].partition("=")[2]) else {})

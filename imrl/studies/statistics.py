@@ -1,0 +1,155 @@
+"""Statistics over seeds. Intervals are 95% percentile bootstraps, and need two seeds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from imrl.config import SETUPS
+from imrl.studies.runs import FINALS, Record
+
+RESAMPLES = 2000
+GRID = 100  # points on a curve
+
+Groups = dict[tuple[str, str], list[Record]]
+
+
+def group(records: Iterable[Record]) -> Groups:
+    """The runs of each task and setup, with the paper's setups first."""
+
+    def order(record: Record) -> tuple[Any, ...]:
+        base = record.setup.split(" ")[0]
+        return (
+            record.env,
+            SETUPS.index(base) if base in SETUPS else len(SETUPS),
+            record.setup,
+            record.seed,
+        )
+
+    groups: Groups = defaultdict(list)
+    for record in sorted(records, key=order):
+        groups[record.env, record.setup].append(record)
+    return dict(groups)
+
+
+def _mean(values: np.ndarray, axis: int) -> np.ndarray:
+    """The mean of what is defined."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, axis) / np.sum(~np.isnan(values), axis)
+
+
+def _median(values: np.ndarray, axis: int) -> np.ndarray:
+    return np.median(values, axis)
+
+
+def _resampled(
+    values: np.ndarray, statistic: Callable[..., np.ndarray], stream: int = 0
+) -> np.ndarray:
+    picks = np.random.default_rng(stream).integers(len(values), size=(RESAMPLES, len(values)))
+    return statistic(values[picks], axis=1)
+
+
+def _interval(resampled: np.ndarray) -> np.ndarray:
+    # A choice among the values, since some may be infinite.
+    return np.quantile(resampled, [0.025, 0.975], axis=0, method="closest_observation")
+
+
+def estimate(
+    values: np.ndarray, statistic: Callable[..., np.ndarray] = _mean
+) -> tuple[Any, Any, Any]:
+    """A statistic over the first dimension, and its interval."""
+    if not len(values):
+        return np.nan, np.nan, np.nan
+    point = statistic(values, axis=0)
+    low, high = (
+        _interval(_resampled(values, statistic)) if len(values) > 1 else (point * np.nan,) * 2
+    )
+    return point, low, high
+
+
+def difference(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, float]:
+    """The difference of two means, and its interval. Setups share no luck, so it is unpaired."""
+    point = estimate(ours)[0] - estimate(theirs)[0]
+    if min(len(ours), len(theirs)) < 2:
+        return point, np.nan, np.nan
+    low, high = _interval(_resampled(ours, _mean) - _resampled(theirs, _mean, stream=1))
+    return point, low, high
+
+
+def frames_to(record: Record, threshold: float) -> float:
+    """The first frame at which three rows in succession have the return; infinite if none does.
+
+    One row would not do: the first episodes to end are the lucky ones.
+    """
+    frames, returns = _defined(record, "frames", "return")
+    held = (frames[row] for row in range(len(frames)) if returns[row : row + 3].min() >= threshold)
+    return next(held, np.inf)
+
+
+def area(record: Record) -> float:
+    """The mean return over training, by frames: higher for a run that learns sooner."""
+    frames, returns = _defined(record, "frames", "return")
+    return np.average(returns, weights=np.diff(frames, prepend=0)) if frames.any() else np.nan
+
+
+def _defined(record: Record, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
+    # An undefined VoI is a gap. Any other NaN is a row in which no episode ended.
+    known = ~np.isnan(record.curves[x] + record.curves["return" if y == "voi" else y])
+    return record.curves[x][known], record.curves[y][known]
+
+
+def curve(runs: list[Record], x: str, y: str) -> tuple[np.ndarray, ...] | None:
+    """`y` against `x`: a grid, the mean over seeds, and its interval.
+
+    It spans what all the runs cover, so that no seed drops in or out along it. VoI is drawn only
+    where every seed defines it, for the same reason. Finished runs are used if there are any.
+    """
+    runs = [run for run in runs if run.final] or runs
+    series = [pair for run in runs if len((pair := _defined(run, x, y))[0])]
+    if not series:
+        return None
+    start, end = max(1, *(xs[0] for xs, _ in series)), min(xs[-1] for xs, _ in series)
+    if end < start:
+        return None
+    grid = (np.geomspace if x == "episodes" else np.linspace)(start, end, GRID)
+    values = np.array([np.interp(grid, xs, ys) for xs, ys in series])
+    values[:, np.isnan(values).any(0)] = np.nan
+    return None if np.isnan(values).all() else (grid, *estimate(values))
+
+
+def tabulate(groups: Groups, threshold: float, versus: str) -> pd.DataFrame:
+    """One row for each task and setup, over its finished runs."""
+    done = {key: [run for run in runs if run.final] for key, runs in groups.items()}
+    finals = {
+        key: {name: np.array([run.final[name] for run in runs if run.final]) for name in FINALS}
+        | {"area": np.array([area(run) for run in runs])}
+        for key, runs in done.items()
+    }
+    rows = []
+    for (env, setup), final in finals.items():
+        reached = np.array([frames_to(run, threshold) for run in done[env, setup]])
+        other = finals.get((env, versus)) if setup != versus else None
+        estimates = {
+            "return": estimate(final["return"]),
+            "area": estimate(final["area"]),
+            "frames_to_threshold": estimate(reached, _median),
+        } | {
+            f"{name}_gain": difference(final[name], other[name] if other else np.empty(0))
+            for name in ("return", "area")
+        }
+        rows.append(
+            {"env": env, "setup": setup, "seeds": len(reached), "planned": len(groups[env, setup])}
+            | {
+                name + suffix: float(value)
+                for name, values in estimates.items()
+                for suffix, value in zip(("", "_low", "_high"), values, strict=True)
+            }
+            | {
+                "return_min": min(final["return"], default=np.nan),
+                "reached": int(np.isfinite(reached).sum()),
+            }
+            | {name: float(estimate(final[name])[0]) for name in FINALS[1:]}
+        )
+    return pd.DataFrame(rows)

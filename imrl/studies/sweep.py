@@ -1,0 +1,149 @@
+"""`sweep`: train every run of a study that is not yet finished."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from joblib import cpu_count
+from tqdm import tqdm
+
+from imrl.config import Config
+from imrl.errors import ImrlError, Interrupted
+from imrl.studies.plan import lay_out, plan, read_study
+from imrl.studies.workers import local, on_ray
+from imrl.training.folder import RunFolder
+
+
+@dataclass
+class Sweep:
+    """The folders of the runs that are finished, and the error of each that failed."""
+
+    finished: list[Path] = field(default_factory=list)
+    failed: dict[Path, str] = field(default_factory=dict)
+
+
+def sweep(
+    file: str | os.PathLike[str] | None = None,
+    *,
+    workers: int | None = None,
+    shard: tuple[int, int] = (0, 1),
+    ray_address: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Sweep:
+    """Train tasks x setups x seeds x any other settings given as lists, one process per run.
+
+    Finished runs are skipped and unfinished ones resumed. A failed run does not stop the others.
+    Like all of `multiprocessing`, a script must call this under `if __name__ == "__main__":`.
+
+    Args:
+        file: a TOML file of settings. Keyword `settings` override it.
+        workers: runs at once on this machine. By default, as many as its usable cores can hold.
+        shard: `(i, n)` takes every n-th run from run i, counting from 0.
+        ray_address: run on this Ray cluster instead.
+        settings: `out`, `envs`, `setups`, `seeds` (a count or a list), and any `Config` setting.
+    """
+    index, shards = shard
+    if not 0 <= index < shards:
+        raise ImrlError(f"a shard I/N needs 0 <= I < N, but got {index}/{shards}.")
+    if workers is not None and workers < 1:
+        raise ImrlError(f"workers must be 1 or more, not {workers}.")
+    configs = plan((read_study(file) if file else {}) | settings)
+    _require_runnable(configs)
+    lay_out(configs)
+
+    result, pending = Sweep(), {}
+    for config in configs[index::shards]:
+        folder = RunFolder(str(config.out))
+        if _is_finished(folder, config):
+            result.finished.append(folder.path)
+        else:
+            pending[config] = _Progress(folder)
+    if not pending:
+        return result
+
+    if ray_address is None:
+        threads = max(config.threads for config in pending)
+        endings = local(list(pending), workers or max(1, cpu_count() // threads))
+    else:
+        endings = on_ray(list(pending), ray_address, Path(str(configs[0].out)).parents[2])
+    total, settled = len(result.finished) + len(pending), 0
+    bar = tqdm(
+        total=sum(config.frames for config in pending),
+        initial=sum(min(seen(), config.frames) for config, seen in pending.items()),
+        unit=" frames",
+        unit_scale=True,
+        smoothing=0,
+        disable=not progress,
+        mininterval=0.5 if sys.stderr.isatty() else 10,
+    )
+    with bar, _sigterm_interrupts(), closing(endings):
+        for ended in endings:
+            for config, error in ended:
+                folder, settled = pending.pop(config).folder, settled + config.frames
+                if error is None:
+                    result.finished.append(folder.path)
+                    continue
+                result.failed[folder.path] = error
+                with suppress(OSError):  # the disk may be what failed
+                    folder.error.write_text(error, encoding="utf-8")
+            status = f"{len(result.finished)}/{total} runs, {len(result.failed)} failed"
+            bar.set_postfix_str(status, refresh=False)
+            frames = sum(min(seen(), config.frames) for config, seen in pending.items())
+            bar.update(settled + frames - bar.n)
+    return result
+
+
+def _require_runnable(configs: list[Config]) -> None:
+    """Meet a wrong task or factory once, before any folder exists."""
+    from imrl.envs.tasks import survey
+    from imrl.training.assembly import load_factory
+
+    for env in {config.env for config in configs}:
+        survey(env)
+    for factory in {config.factory for config in configs} - {""}:
+        load_factory(factory)
+
+
+def _is_finished(folder: RunFolder, config: Config) -> bool:
+    try:
+        return folder.read_summary(config.frames) is not None
+    except ImrlError:
+        return False  # resuming writes a damaged summary anew
+
+
+class _Progress:
+    """How far a run has come, read from the new rows of its folder, wherever it runs."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.size, self.frames = folder, 0, 0
+
+    def __call__(self) -> int:
+        with suppress(OSError, ValueError, LookupError):
+            if (size := self.folder.metrics.stat().st_size) != self.size:
+                with self.folder.metrics.open("rb") as file:
+                    file.seek(max(0, size - 8192))
+                    self.frames, self.size = json.loads(file.readlines()[-1])["frames"], size
+        return self.frames
+
+
+@contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    def interrupt(number: int, _: Any) -> None:
+        raise Interrupted("stopped. Run the same sweep again to go on.", number)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

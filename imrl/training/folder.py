@@ -1,0 +1,155 @@
+"""The files of a run. Reading and writing them needs no torch."""
+
+import json
+import os
+import secrets
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from filelock import FileLock, Timeout
+
+from imrl.config import Config
+from imrl.errors import ImrlError
+
+FORMAT_VERSION = 1
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace `path` whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise ImrlError(f"cannot write {path}: {error.strerror}. Nothing was replaced.") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ImrlError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ImrlError(f"{path} must hold a JSON object.")
+    return content
+
+
+class RunFolder:
+    """A run's folder. It holds no absolute path, so it can be moved."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path = Path(path).expanduser()
+        self.config, self.summary = path / "config.json", path / "summary.json"
+        self.metrics, self.checkpoint = path / "metrics.jsonl", path / "checkpoint.pt"
+        self.error = path / "error.txt"
+
+    @classmethod
+    def for_new_run(cls, config: Config) -> "RunFolder":
+        """The folder `config.out`, or an unused one under runs/."""
+        if config.out is not None:
+            return cls(config.out)
+        name = f"{safe_name(config.env)}-{safe_name(config.setup_name)}-seed{config.seed}"
+        Path("runs").mkdir(exist_ok=True)
+        for number in count(1):
+            path = Path("runs", name if number == 1 else f"{name}-{number}")
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+        return cls(path)
+
+    def require_unused(self) -> None:
+        for file in (self.config, self.metrics, self.checkpoint, self.summary):
+            if file.exists():
+                raise ImrlError(
+                    f"{self.path} already holds a run ({file.name}). Choose another folder, "
+                    f"or go on with: imrl train --resume {shlex.quote(str(self.path))}"
+                )
+
+    @contextmanager
+    def locked(self, patience: float = 0) -> Iterator[None]:
+        """Be the only writer. The system frees the lock when its process dies."""
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=patience)
+        except Timeout:
+            raise ImrlError(f"another process is writing the run in {self.path}.") from None
+        with lock:
+            yield
+
+    def write_config(self, config: Config, run_id: str | None = None) -> None:
+        start, end = config.anneal
+        settings = config.model_dump(exclude={"out"}) | {"anneal_start": start, "anneal_end": end}
+        header = {"format_version": FORMAT_VERSION, "run_id": run_id or secrets.token_hex(6)}
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.config, header | settings)
+
+    def read_config(self) -> tuple[Config, str]:
+        """The run's settings, and its id in W&B."""
+        if not self.config.is_file():
+            raise ImrlError(f"{self.path} holds no run: it has no config.json.")
+        settings = read_json(self.config)
+        version, run_id = settings.pop("format_version", None), settings.pop("run_id", None)
+        if not isinstance(version, int) or not isinstance(run_id, str):
+            raise ImrlError(
+                f"{self.config} has no format_version or run_id: imrl did not write it."
+            )
+        require_known_format(self, version)
+        try:
+            return Config(**settings | {"out": self.path}), run_id
+        except ImrlError as error:
+            raise ImrlError(f"{self.config}: {error}") from None
+
+    def read_summary(self, frames: int) -> dict[str, Any] | None:
+        """The summary, if the run has finished `frames` frames."""
+        summary = read_json(self.summary) if self.summary.exists() else None
+        return summary if summary and summary.get("frames", frames) >= frames else None
+
+    def read_rows(self) -> list[dict[str, Any]]:
+        """The rows of metrics, less a last one that is still being written."""
+        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
+        rows = []
+        for number, line in enumerate(lines, start=1):
+            try:
+                rows += [json.loads(line)] if line.strip() else []
+            except ValueError as error:
+                if line.endswith(b"\n"):
+                    raise ImrlError(f"{self.metrics}, line {number}: {error}") from error
+        return rows
+
+    def append_row(self, row: dict[str, Any]) -> None:
+        try:
+            with self.metrics.open("a") as file:
+                file.write(json.dumps(row, allow_nan=False) + "\n")
+        except OSError as error:
+            raise ImrlError(f"cannot write {self.metrics}: {error.strerror}.") from error
+
+    def drop_rows_after(self, frames: int) -> None:
+        """Forget rows newer than the checkpoint: the resumed run writes them again."""
+        kept = [json.dumps(row) + "\n" for row in self.read_rows() if row["frames"] <= frames]
+        write_atomically(self.metrics, "".join(kept).encode())
+
+
+def require_known_format(folder: RunFolder, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ImrlError(
+            f"{folder.path} has format version {version}, and this imrl reads up to "
+            f"{FORMAT_VERSION}. Upgrade imrl."
+        )
+
+
+def safe_name(text: str) -> str:
+    """`text` as one folder name, different for different texts."""
+    name = quote(text, safe="=,")
+    return "%2E" + name[1:] if name.startswith(".") else name

@@ -1,0 +1,98 @@
+"""Reproduce the paper, and the rest of docs/results.md.
+
+    python recipes/reproduce.py runs/results               # every study
+    python recipes/reproduce.py runs/results paper         # the paper's Figures 3 and 4 alone
+
+Run it again to go on after an interruption. Each study's report is in its own report/ folder.
+The defaults were tuned on seeds 100 to 107, which no study here uses.
+"""
+
+import argparse
+from pathlib import Path
+
+import imrl
+
+PAPER_TASKS = [
+    "MiniGrid-DoorKey-8x8-v0",
+    "MiniGrid-Dynamic-Obstacles-16x16-v0",
+    "MiniGrid-SimpleCrossingS9N2-v0",
+    "MiniGrid-SimpleCrossingS9N3-v0",
+]
+MEMORY = {"envs": "MiniGrid-MemoryS11-v0"}
+# A message is worth about 0.01 a step here, and takes longer to mean anything.
+FOUR_ROOMS = {
+    "envs": "MiniGrid-FourRooms-v0",
+    "frames": 3_000_000,
+    "num_envs": 256,
+    "steps": 32,
+    "minibatch": 1024,
+    "lr": 2e-3,
+    "gamma": 0.97,
+    "lmbda": 0.8,
+    "critic_input": "state",
+    "warmup": 750_000,
+    "ramp": 750_000,
+    "price_scale": 0.005,
+    "price_ceiling": 0.01,
+    "log_every": 60_000,
+    "eval_every": 600_000,
+}
+ABLATIONS = {
+    "none": {},
+    "relaxed-dru": {"dru": "relaxed"},
+    "no-warm-up": {"warmup": 0, "ramp": 0},
+    "no-ceiling": {"price_ceiling": None},
+    "unscaled-price": {"price_ceiling": None, "price_scale": 1.0},
+    "explorer-advantage": {"message_advantage": "explorer"},
+    "no-layer-norm": {"message_norm": False},
+    "no-trust-region": {"trust_region": 0.0},
+}
+
+
+def paper(sweep):
+    sweep("", envs=PAPER_TASKS, seeds=16)
+
+
+def information(sweep):
+    """The tasks where information matters, with `random` at `immarl`'s measured rate too."""
+    for task, seeds in ((MEMORY, 16), (FOUR_ROOMS, 4)):
+        runs = sweep("", **task, seeds=seeds).finished
+        rate = imrl.report(*runs).table.set_index("setup").loc["immarl", "eq"]
+        sweep("same-rate", **task, setups="random", seeds=seeds, inquiry_rate=round(rate, 2))
+
+
+def long(sweep):
+    sweep("", **MEMORY, setups="immarl", seeds=8, frames=5_000_000, log_every=100_000)
+
+
+def preset(sweep):
+    sweep("", envs=[*PAPER_TASKS, MEMORY["envs"]], setups="immarl", seeds=2, preset="paper")
+
+
+def ablations(sweep):
+    for task, seeds in ((MEMORY, [200, 201, 202, 203]), (FOUR_ROOMS, [200, 201])):
+        for name, change in ABLATIONS.items():
+            sweep(name, **task | change, setups="immarl", seeds=seeds)
+    sweep("cnn", **MEMORY, setups="immarl", seeds=[200, 201], encoder="cnn", small_heads=False)
+
+
+STUDIES = {study.__name__: study for study in (paper, information, long, preset, ablations)}
+
+
+def run(study, out, **overrides):
+    def sweep(part, **settings):
+        return imrl.sweep(out=out / part, **settings | overrides)
+
+    STUDIES[study](sweep)
+    imrl.report(out).save(out / "report")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("out", type=Path)
+    parser.add_argument("studies", nargs="*", default=list(STUDIES), help=", ".join(STUDIES))
+    args = parser.parse_args()
+    if unknown := set(args.studies) - set(STUDIES):
+        parser.error(f"unknown study {unknown.pop()!r}; choose from {', '.join(STUDIES)}")
+    for study in args.studies:
+        run(study, args.out / study)

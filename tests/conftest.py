@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["WANDB_MODE"] = "disabled"  # the tests of W&B choose their own
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def tiny():
+    """Settings of a run that takes a fraction of a second."""
+    return {
+        "env": "MiniGrid-Dynamic-Obstacles-Random-5x5-v0",
+        "num_envs": 8,
+        "steps": 16,
+        "minibatch": 64,
+        "frames": 1024,
+        "warmup": 128,
+        "ramp": 256,
+        "log_every": 384,
+        "eval_every": 512,
+        "checkpoint_every": 256,
+        "eval_episodes": 4,
+        "final_episodes": 8,
+    }

@@ -1,0 +1,166 @@
+"""Payments and metrics, against worked examples."""
+
+import math
+
+import pytest
+import torch
+from games import Guess
+from tensordict import TensorDict
+from tensordict.nn import TensorDictSequential
+from torchrl.collectors import Collector
+from torchrl.envs import Compose, FrameSkipTransform, RewardScaling, TransformedEnv, check_env_specs
+
+from imrl import (
+    FixedPrice,
+    ImrlError,
+    InformationMarket,
+    InformationMetrics,
+    Keys,
+    MetricLog,
+    RandomGate,
+    equilibrium_quotient,
+    make_env,
+    value_of_information,
+)
+
+
+def steps(**columns):
+    """One environment's steps, from a list for each key."""
+    values = {name: torch.tensor(column)[None, :, None] for name, column in columns.items()}
+    after = {name: values.pop(name) for name in ("reward", "done") if name in values}
+    return TensorDict(values | {"next": after}, [1, len(columns["reward"])], names=[None, "time"])
+
+
+def test_the_learner_pays_only_for_what_it_buys_and_the_explorer_earns_it():
+    batch = steps(
+        reward=[1.0, 1.0, 0.0], price=[0.3] * 3, inquiry=[0.0, 1, 1], price_charge=[1, 1, 0.5]
+    )
+    after = InformationMarket()(batch)["next"]
+    assert after["reward"].flatten().tolist() == [1, 1, 0]
+    assert after["learner", "reward"].flatten().tolist() == pytest.approx([1, 0.7, -0.15])
+    assert after["explorer", "reward"].flatten().tolist() == pytest.approx([1, 1.3, 0.15])
+
+
+@pytest.mark.parametrize(("learners", "explorers"), [(1, 1), (2, 2), (5, 3)])
+def test_payments_cancel_between_learners_and_explorers(learners, explorers):
+    sets = [
+        Keys("agents", price=f"p{i}", inquiry=f"i{i}", message=f"m{i}", explorer=f"e{i}")
+        for i in range(explorers)
+    ]
+    shape = (4, 6, learners, 1)
+    batch = TensorDict({("next", "agents", "reward"): torch.randn(shape)}, [4, 6])
+    batch["agents", "observation"] = torch.zeros(shape)
+    batch["next", "done"] = batch["next", "terminated"] = torch.rand(4, 6, 1) < 0.5
+    for keys in sets:
+        batch[keys.price], batch[keys.inquiry] = torch.rand(shape), torch.rand(shape).round()
+    after = InformationMarket(sets)(batch)["next"]
+    total = after["learner", "reward"].sum(-2) + sum(
+        after[keys.explorer, "reward"] for keys in sets
+    )
+    torch.testing.assert_close(total, (1 + explorers) * after["agents", "reward"].sum(-2))
+    assert (after["learner", "done"] == after["done"][..., None, :].expand(shape)).all()
+
+
+def test_a_step_with_no_inquiry_bought_nothing():
+    after = InformationMarket()(steps(reward=[0.5], price=[9.0]))["next"]
+    assert after["learner", "reward"] == after["explorer", "reward"] == 0.5
+
+
+def test_eq_and_voi_match_worked_examples():
+    assert equilibrium_quotient([0, 3, 12], [5, 12, 12]).tolist() == [0, 0.25, 1]
+    voi = value_of_information([0.9, 0.5, 0, -1, 0.9], [0.3, 1.0, 0.1, 0.1, 0])
+    assert voi[:2].tolist() == pytest.approx([math.log(3), -math.log(2)])
+    assert voi[2:].isnan().all()
+
+
+@pytest.mark.parametrize("cut", range(1, 7))
+def test_a_log_row_matches_a_worked_example_wherever_batches_are_cut(cut):
+    batch = steps(
+        reward=[0, 0, 0, 0.8, 0, 0.6, 5],
+        done=[False, False, False, True, False, True, False],
+        price=[0.1, 0.3, 0.1, 0.1, 0.1, 0.1, 0.6],
+        inquiry=[1.0, 1, 0, 0, 0, 0, 0],
+    )
+    both, log = Compose(InformationMarket(), InformationMetrics()), MetricLog(ceiling=0.3)
+    for part in (batch[:, :cut], batch[:, cut:]):
+        log.add(both(part.clone()))
+    expected = {"return": 0.7, "net_return": 0.5, "paid": 0.2, "inquiries": 1, "eq": 0.25}
+    expected |= {"voi": math.log(2), "voi_defined": 0.5, "episodes": 2}
+    assert log.row() == pytest.approx(
+        expected | {"price": 0.2, "price_bought": 0.2, "at_ceiling": 0.5}
+    )
+    assert log.row()["return"] is None
+
+
+def test_transforms_on_the_env_and_as_postproc_agree():
+    batches = []
+    for on_env in (True, False):
+        env, both = (
+            make_env("MiniGrid-LavaGapS5-v0", 5, 0),
+            Compose(InformationMarket(), InformationMetrics()),
+        )
+        policy = TensorDictSequential(
+            FixedPrice(0.1, warmup=0, ramp=0), RandomGate(), env.rand_action
+        )
+        collector = Collector(
+            TransformedEnv(env, both) if on_env else env,
+            policy,
+            trust_policy=True,
+            frames_per_batch=200,
+            total_frames=600,
+            postproc=None if on_env else both,
+            auto_register_policy_transforms=False,
+        )
+        torch.manual_seed(0)
+        batches.append(torch.cat(list(collector), 1)["next"])
+    assert batches[0]["done"].sum() > 10 and batches[0]["episode", "paid"].max() > 0.5
+    for key in batches[0].keys(True, True):
+        torch.testing.assert_close(batches[0][key], batches[1][key], equal_nan=True)
+
+
+@pytest.mark.parametrize("group", [None, "agents"])
+def test_the_transforms_declare_their_specs(group):
+    keys, env = Keys(group), Guess(count=3, learners=2 if group else None)
+    env = TransformedEnv(env, Compose(InformationMarket(keys), InformationMetrics(keys)))
+    check_env_specs(env)
+    assert {("learner", "reward"), ("explorer", "reward")} < set(env.reward_keys)
+
+
+@pytest.mark.parametrize(
+    ("chain", "cause"),
+    [
+        (lambda: [InformationMarket(), RewardScaling(0, 2)], "RewardScaling comes after"),
+        (lambda: [InformationMarket(), FrameSkipTransform(2)], "FrameSkipTransform comes after"),
+        (lambda: [InformationMetrics(), InformationMarket()], "before InformationMetrics"),
+        (lambda: [InformationMarket(Keys(reward="gain"))], "'gain' is missing"),
+    ],
+)
+@pytest.mark.parametrize("appended", [False, True])
+def test_a_harmful_order_is_refused(chain, cause, appended):
+    with pytest.raises(ImrlError, match=cause):
+        env = TransformedEnv(Guess(count=2), None if appended else Compose(*chain()))
+        for transform in chain() if appended else ():
+            env.append_transform(transform)
+        env.rollout(2)
+
+
+def test_a_harmful_order_is_refused_in_a_postproc_too():
+    with pytest.raises(ImrlError, match="RewardScaling comes after"):
+        Compose(InformationMarket(), RewardScaling(0, 2))(steps(reward=[1.0]))
+
+
+def test_scaling_before_the_market_reaches_both_sides():
+    env = TransformedEnv(Guess((1.0,)), Compose(RewardScaling(0, 3), InformationMarket()))
+    assert set(env.rollout(1)["next", "learner", "reward"].flatten().tolist()) == {0, 3}
+
+
+def test_missing_and_mis_shaped_keys_are_named():
+    with pytest.raises(ImrlError, match="'price' is missing"):
+        InformationMarket()(steps(reward=[1.0], inquiry=[1.0]))
+    batch = steps(reward=[1.0, 1.0], inquiry=[1.0, 1.0]).set("price", torch.ones(1, 2))
+    with pytest.raises(
+        ImrlError, match=r"'price' has the shape \[1, 2\], but must have \[1, 2, 1\]"
+    ):
+        InformationMarket()(batch)
+    with pytest.raises(ImrlError, match="consecutive steps"):
+        InformationMetrics()(batch.rename(None))
