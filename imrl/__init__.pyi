@@ -19,6 +19,7 @@ from .nn import DRU as DRU
 from .objectives import MosaicAdvantage as MosaicAdvantage
 from .objectives import MosaicPPOLoss as MosaicPPOLoss
 from .objectives import PPOUpdate as PPOUpdate
+from .objectives import minibatches as minibatches
 from .studies.dashboard import dashboard as dashboard
 from .studies.report import report as report
 from .studies.sweep import sweep as sweep

@@ -170,6 +170,7 @@ class Config(BaseModel):
         return self.setup.partition("=")[2]
 
     def __init__(self, **settings: Any) -> None:
+        given = set(settings)
         if settings.get("preset") == "paper":
             settings = PAPER | settings
         if isinstance(settings.get("out"), os.PathLike):
@@ -178,12 +179,13 @@ class Config(BaseModel):
             super().__init__(**settings)
         except ValidationError as error:
             raise ImrlError(" ".join(map(_explain, error.errors()))) from None
-        for name, given in settings.items():
+        self.model_fields_set.intersection_update(given)  # so that `replace` can drop the preset
+        for name, wanted in settings.items():
             # Pydantic would read "0.1" as a number, and true as 1.
             value = getattr(self, name)
-            if any(isinstance(given, kind) != isinstance(value, kind) for kind in (str, bool)):
+            if any(isinstance(wanted, kind) != isinstance(value, kind) for kind in (str, bool)):
                 raise ImrlError(
-                    f"{name} cannot be {given!r}: its type must be {type(value).__name__}."
+                    f"{name} cannot be {wanted!r}: its type must be {type(value).__name__}."
                 )
         if self.setup not in SETUPS and not re.fullmatch(r"[^=]{1,64}=[\w.]+:[\w.]+", self.setup):
             raise ImrlError(
@@ -195,6 +197,8 @@ class Config(BaseModel):
         if self.batch > MAX_BATCH:
             raise ImrlError(f"num_envs x steps is {self.batch:,}; the limit is {MAX_BATCH:,}.")
         start, end = self.anneal
+        if end < self.frames:
+            raise ImrlError(f"frames after anneal_end ({end}) would learn nothing, at a rate of 0.")
         if start >= end:
             raise ImrlError(f"anneal_start ({start}) must come before anneal_end ({end}).")
 
@@ -216,7 +220,8 @@ class Config(BaseModel):
     def extended(self, frames: int) -> "Config":
         """This run, made longer. An anneal that ended with the run stretches with it."""
         start, end = self.anneal
-        if self.replace(frames=frames, anneal_start=start, anneal_end=end).frames < self.frames:
+        frames = Config(frames=frames).frames
+        if frames < self.frames:
             raise ImrlError(f"frames can only grow: this run has {self.frames}, not {frames}.")
         if end == self.frames:
             start, end = start * frames // end, frames

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -73,8 +74,8 @@ def beside(key: NestedKey, suffix: str) -> NestedKey:
     return f"{key}_{suffix}" if isinstance(key, str) else (*key[:-1], f"{key[-1]}_{suffix}")
 
 
-def read(tensordict: TensorDictBase, key: NestedKey, hint: str = "") -> Tensor:
-    """The tensor at `key`, or an error that lists the keys that are there."""
+def read(tensordict: TensorDictBase, key: NestedKey, hint: str = "") -> Any:
+    """The entry at `key`, or an error that lists the keys that are there."""
     value = tensordict.get(key, None)
     if value is None:
         present = sorted(tensordict.keys(include_nested=True, leaves_only=True), key=str)

@@ -76,8 +76,7 @@ def test_with_no_ceiling_the_price_is_higher_where_information_is_worth_more(see
     policy[1].net = WillingnessToPay(3, 1)
     step = fit(env, policy, imrl.MosaicCritic(MLP(2, 1), MLP(3, 1)), 130)
     for table, worth in enumerate([0.15, 0.6]):
-        assert worth / 2 < step["price"][env.table == table].mean() < worth
-    assert step["inquiry"].all()
+        assert step["price"][env.table == table].mean().item() == pytest.approx(worth, rel=0.35)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -57,7 +57,7 @@ class Twins:
 
 
 def expert(task):
-    """The next action on a shortest path to the goal, or to a key if a locked door is in the way."""
+    """The next action on a shortest path to the goal, or to a key if a door is locked."""
 
     def route(wanted):
         start = (*map(int, task.agent_pos), task.agent_dir)

@@ -7,7 +7,7 @@ import torch
 from torch.distributions import Bernoulli, Categorical, Normal
 
 from imrl import DRU, ImrlError, make_env
-from imrl.nn import ConvEncoder, GridEncoder, Network
+from imrl.nn import ConvEncoder, GridEncoder, Network, fused
 from imrl.nn.distributions import CategoricalActions, GaussianActions, gaussian_log_prob
 
 
@@ -142,3 +142,8 @@ def test_the_relaxed_dru_is_a_logistic_in_training_and_a_threshold_in_execution(
     dru, logit = DRU("relaxed", 2.0), torch.tensor([-0.5, 0.0, 0.5])
     assert dru(logit, torch.ones(3))[2].item() == pytest.approx(1 / (1 + math.exp(-2.5)))
     assert dru(logit).tolist() == [0, 0, 1]
+
+
+def test_each_widths_kernels_are_cached_under_their_own_names():
+    names = {kernel.py_func.__qualname__ for width in (5, 16) for kernel in fused._kernels(width)}
+    assert len(names) == 4

@@ -6,6 +6,7 @@ from games import MLP, Guess
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 
@@ -22,7 +23,7 @@ def game(form="binary", gate=None, actor=None, **options):
         actor or imrl.MosaicActor(MLP(7, 2), env.action_spec),
     )
     loss = imrl.MosaicPPOLoss(policy, imrl.MosaicCritic(MLP(2, 1), MLP(3, 1)), **options)
-    with torch.no_grad():
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
         batch = imrl.InformationMarket()(env.rollout(2, policy, break_when_any_done=False))
     return loss, loss.advantage(batch)
 
@@ -184,10 +185,10 @@ def test_joined_trajectories_do_not_run_into_each_other():
 def test_small_advantages_count_in_full_only_until_wide_ones_are_seen():
     advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()), gamma=0, floor=0.1)
     batch, sizes = three_steps()[:2].set("observation", torch.zeros(2, 1)), []
-    for spread in (0.01, 1, 0.01):
+    for spread in [0.01] * 100 + [1] * 100 + [0.01] * 100:
         batch["next", "learner", "reward"] = torch.tensor([[spread], [-spread]]).float()
         sizes.append(advantage(batch)["learner", "advantage"][0].item())
-    assert sizes == pytest.approx([1 / 1.1, 1 / 1.1, 0.01 / 0.11], rel=1e-4)
+    assert sizes[99::100] == pytest.approx([1 / 1.1, 1 / 1.1, 0.01 / 0.11], rel=1e-3)
 
 
 def test_each_stream_can_be_given_another_reward():

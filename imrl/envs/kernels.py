@@ -35,7 +35,7 @@ def _move(grid: np.ndarray, x: int, y: int, to_x: int, to_y: int) -> None:
 
 
 @njit(cache=True)
-def draw_move(count: int) -> tuple[int, int]:
+def draw_move(count: int) -> tuple[np.int64, np.int64]:
     """Draw number `count` of a stream of uniform moves in {-1, 0, 1} x {-1, 0, 1}.
 
     It is SplitMix64, since a NumPy generator takes longer over the obstacles than all else.

@@ -15,7 +15,7 @@ FRAMES_PER_LAYOUT = 1024
 
 def draw_level(levels: Sequence[int] | None, rng: np.random.Generator) -> int:
     """A seed for MiniGrid's `reset`: one of `levels`, or any of 2**63."""
-    return int(rng.integers(2**63) if levels is None else levels[rng.integers(len(levels))])
+    return int(rng.integers(2**63) if levels is None else levels[int(rng.integers(len(levels)))])
 
 
 class LayoutPool:

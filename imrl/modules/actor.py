@@ -6,7 +6,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 
 from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, beside, key_sets, read, shaped
@@ -74,6 +74,8 @@ class MosaicActor(MosaicModule):
         super().__init__()
         sets = key_sets(keys)
         self.net, self.keys, self.sets = net, sets[0], sets if informed else ()
+        if isinstance(action_spec, Composite):
+            action_spec = read(action_spec, self.keys.action)
         self.actions: CategoricalActions | GaussianActions
         self.discrete = isinstance(action_spec, Categorical)
         if type(action_spec) is Categorical:
@@ -84,7 +86,7 @@ class MosaicActor(MosaicModule):
             raise ImrlError(
                 "action_spec must be Categorical, or a real Bounded or Unbounded, not "
                 f"{type(action_spec).__name__}. For a Gymnasium env, pass "
-                "categorical_action_encoding=True; for a group, give the action's own spec."
+                "categorical_action_encoding=True."
             )
         for bound in ("low", "high"):
             value = getattr(action_spec.space, bound) if isinstance(action_spec, Bounded) else None

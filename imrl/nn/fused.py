@@ -155,16 +155,16 @@ def _backward(
 
 @cache
 def _kernels(width: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    @njit(cache=True)
     def forward(table: Array, dense: Array, sizes: Sizes, bags: Bags, extra: Array) -> Any:
         return _forward(table, dense, sizes, bags, extra, zeros(width))
 
-    @njit(cache=True)
     def backward(d_table: Array, inputs: Any, layers: Array, d_out: Array) -> Any:
         dense, sizes, bags, extra = inputs
         return _backward(d_table, dense, sizes, bags, extra, layers, d_out, zeros(width))
 
-    return forward, backward
+    # Cached code is linked by name, so two widths under one name could run each other's.
+    forward.__qualname__, backward.__qualname__ = f"forward_{width}", f"backward_{width}"
+    return njit(cache=True)(forward), njit(cache=True)(backward)
 
 
 def run(table: Tensor, dense: Tensor, sizes: Sizes, bags: Bags, extra: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """The multi-layer perceptron behind every default module."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,8 @@ class Network(nn.Module):
         gain: float = 0.01,
     ) -> None:
         super().__init__()
-        self.encoder, self.sizes = encoder, (extra, depth, outputs)
+        self.encoder: Any = encoder
+        self.sizes = extra, depth, outputs
         self.hidden = hidden = hidden or getattr(encoder, "hidden", DEFAULTS.hidden)
         self.fusable = type(encoder) is GridEncoder and encoder.hidden == hidden <= fused.MAX_WIDTH
         dense = torch.zeros(extra * hidden + ((depth - 1) * hidden + outputs) * (hidden + 1))

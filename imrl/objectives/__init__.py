@@ -2,6 +2,6 @@
 
 from imrl.objectives.advantage import MosaicAdvantage
 from imrl.objectives.ppo import MosaicPPOLoss
-from imrl.objectives.update import PPOUpdate
+from imrl.objectives.update import PPOUpdate, minibatches
 
-__all__ = ["MosaicAdvantage", "MosaicPPOLoss", "PPOUpdate"]
+__all__ = ["MosaicAdvantage", "MosaicPPOLoss", "PPOUpdate", "minibatches"]

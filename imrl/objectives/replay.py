@@ -18,7 +18,8 @@ def replayed_modules(
     A plain module is run again if it has weights to train or reads something recomputed. But if
     it writes one of the `decisions`, what it wrote at collection stands: it may have been random.
     """
-    modules, recomputed = [], set()
+    modules = []
+    recomputed: set[NestedKey] = set()
     for module in _leaves(policy):
         learns = any(parameter.requires_grad for parameter in module.parameters())
         if not learns and recomputed.isdisjoint(module.in_keys):

@@ -41,7 +41,7 @@ class PPOUpdate:
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Returns the means of the loss's outputs, and of `grad_norm`."""
-        frames = self.loss.advantage(batch).select(*self.loss.in_keys, strict=False).reshape(-1)
+        frames = self.loss.advantage(batch).select(*self.loss.in_keys, strict=False)
         rows = []
         for _ in range(self.epochs):
             for minibatch in minibatches(frames, self.minibatch):
@@ -55,7 +55,8 @@ class PPOUpdate:
 
 
 def minibatches(frames: TensorDictBase, size: int) -> Sequence[TensorDictBase]:
-    """A flat batch, shuffled and cut into near-equal parts of at most `size` frames."""
+    """A batch's frames, shuffled and cut into near-equal parts of at most `size`."""
+    frames = frames.reshape(-1)
     order = torch.randperm(len(frames))
     shuffled = frames.apply(lambda tensor: tensor.index_select(0, order.to(tensor.device)))
     return shuffled.chunk(math.ceil(len(frames) / size))

@@ -85,7 +85,8 @@ def _markdown(
     for env, setups in table.groupby("env", sort=False):
         lines += ["", f"## {_escape(str(env))}", ""]
         lines += [
-            f"| Setup | Seeds | Return | Gain | Area gain | Frames to {threshold:g} | EQ | Paid | VoI |"
+            f"| Setup | Seeds | Return | Gain | Area gain | Frames to {threshold:g} "
+            "| EQ | Paid | VoI |"
         ]
         lines += ["|---" * 9 + "|"]
         for row in setups.to_dict("records"):

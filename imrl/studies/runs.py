@@ -34,7 +34,7 @@ class Record:
 def find_runs(
     folders: Iterable[str | os.PathLike[str]], rows: str
 ) -> tuple[list[Record], list[str]]:
-    """The runs under `folders`, with curves from the `rows` ("train" or "eval"), and what is missing."""
+    """The runs under `folders`, with curves from the "train" or "eval" `rows`, and the gaps."""
     records, missing = [], []
     paths = {path.resolve(): path for folder in folders for path in _run_folders(Path(folder))}
     for path in paths.values():
@@ -85,7 +85,7 @@ def _read(folder: RunFolder, rows: str) -> Record:
     }
     if not (np.diff(curves["frames"], prepend=0) >= 0).all():
         raise ImrlError("every row of metrics.jsonl needs 'frames', in rising order.")
-    setup = settings["setup"].partition("=")[0]
+    setup = _split_setup(settings)[0]
     return Record(folder.path, settings["env"], setup, settings["seed"], settings, final, curves)
 
 
@@ -122,4 +122,10 @@ def _variant(settings: dict[str, Any]) -> dict[str, str]:
         name: str(value)
         for name, value in settings.items()
         if name not in _NOT_A_VARIANT and (name not in implied or value != implied[name])
-    } | ({"factory": factory} if (factory := settings["setup"].partition("=")[2]) else {})
+    } | ({"factory": factory} if (factory := _split_setup(settings)[1]) else {})
+
+
+def _split_setup(settings: dict[str, Any]) -> tuple[str, str]:
+    """A setup's name and factory. Another algorithm's name is all name, whatever it holds."""
+    name, _, factory = settings["setup"].partition("=")
+    return (name, factory) if "format_version" in settings else (settings["setup"], "")

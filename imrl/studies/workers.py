@@ -57,7 +57,8 @@ def _child(config: Config, pipe: Any) -> None:
 def local(configs: list[Config], workers: int) -> Generator[Ended, None, None]:
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     context.set_forkserver_preload(["imrl.training.loop", "wandb"])
-    waiting, running = configs[::-1], {}
+    waiting = configs[::-1]
+    running: dict[Any, tuple[Any, Config, Any]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < workers:
@@ -104,10 +105,10 @@ def on_ray(configs: list[Config], address: str, root: Path) -> Generator[Ended, 
             ended: Ended = []
             for done in ray.wait(list(running), timeout=TICK)[0]:
                 try:
-                    error = ray.get(done)
+                    outcome = ray.get(done)
                 except ray.exceptions.RayError as lost:
-                    error = str(lost)
-                ended.append((running.pop(done), error))
+                    outcome = str(lost)
+                ended.append((running.pop(done), outcome))
             yield ended
     finally:
         for unfinished in running:

@@ -46,6 +46,8 @@ def train(
     settings = (config.model_dump(exclude_unset=True) if config else {}) | settings
     if resume is None:
         config = Config(**settings)
+        if config.fixed_price is not None and config.setup in ("standard", "complete", "random"):
+            raise ImrlError(f"fixed_price has no use in {config.setup!r}, which pays nothing.")
         if config.out is not None:
             RunFolder(config.out).require_unused()
         with _isolated(config):
@@ -98,7 +100,7 @@ class _Stop(StopOnSignal):
 
 
 def _run(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
-    config = trainer.config
+    config, first = trainer.config, trainer.frames + trainer.config.batch
     tracker = Tracker(config, folder.read_config()[1], folder.path)
     bar = tqdm(
         total=-(-config.frames // config.batch) * config.batch,
@@ -117,6 +119,8 @@ def _run(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
             while trainer.frames < config.frames:
                 trainer.step()
                 bar.update(config.batch)
+                if trainer.frames == first:  # at once, however rarely the bar redraws
+                    bar.refresh()
                 if due(config.log_every) or due(config.eval_every):
                     row = trainer.row() | (_evaluation(trainer) if due(config.eval_every) else {})
                     folder.append_row(row)

@@ -51,9 +51,10 @@ class Tracker:
         try:
             run = wandb.run or self._init(self.mode)
         except wandb.Error as error:
-            if self.mode == "offline":
+            if self.mode != "online":
                 raise
             _log.warning("W&B is out of reach (%s). Logging offline, for `wandb sync`.", error)
+            wandb.teardown()  # frees the id, which the failed start still holds
             run = self._init("offline")
         run.config.update(settings, allow_val_change=True)
         run.define_metric("frames")

@@ -1,0 +1,170 @@
+"""The peers. Each `*_rate` function returns frames per second, after a warm-up.
+
+As a script, it trains Stable-Baselines3 and writes rows as `imrl train` does:
+
+    python peers.py ENV SEED FRAMES OUT [SETTINGS_AS_JSON]
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import envpool
+import gymnasium
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+SCHEDULE = {"n_steps": 64, "batch_size": 512, "n_epochs": 3}
+# The quickest to a return of 0.9 of those tried; docs/performance.md lists them.
+BEST = {"learning_rate": 1e-3, "ent_coef": 0.01, "one_hot": True, "activation": "ReLU"}
+
+
+class Pool(VecEnv):
+    """EnvPool for Stable-Baselines3. The observation is the raw image, or its one-hot types."""
+
+    def __init__(self, env_id, count, threads, seed=0, one_hot=False):
+        self.pool = envpool.make(
+            env_id, "gymnasium", num_envs=count, num_threads=threads, seed=seed
+        )
+        # Each (type, state) pair that MiniGrid can show: 10 types, and 2 more states of a door.
+        self.codes = np.eye(12, dtype=np.float32) if one_hot else None
+        space = gymnasium.spaces.Box(0, 10, (49 * (12 if one_hot else 3),), np.float32)
+        super().__init__(count, space, self.pool.action_space)
+        self.returns, self.finished = np.zeros(count), []
+
+    def flat(self, observation):
+        image = observation["image"]
+        if self.codes is not None:
+            kinds = np.where(image[..., 2], 9 + image[..., 2], image[..., 0])
+            return self.codes.take(kinds, axis=0).reshape(len(image), -1)
+        return image.reshape(len(image), -1).astype(np.float32)
+
+    def reset(self):
+        return self.flat(self.pool.reset()[0])
+
+    def step_async(self, actions):
+        self.actions = actions
+
+    def step_wait(self):
+        observation, reward, terminated, truncated, _ = self.pool.step(self.actions)
+        observation, done = self.flat(observation), terminated | truncated
+        infos, ended = [{} for _ in done], np.flatnonzero(done)
+        self.returns += reward
+        for i in ended:
+            last = observation[i].copy()
+            infos[i] = {"terminal_observation": last, "TimeLimit.truncated": not terminated[i]}
+        if len(ended):
+            observation[ended] = self.flat(self.pool.reset(ended.astype(np.int32))[0])
+            self.finished += self.returns[ended].tolist()
+            self.returns[ended] = 0
+        return observation, reward, done, infos
+
+    def get_attr(self, *args, **kwargs):
+        return [None] * self.num_envs
+
+    close = set_attr = env_method = env_is_wrapped = lambda *args, **kwargs: None
+
+
+def sb3(env_id, threads=(2, 1), seed=0, one_hot=False, activation="ReLU", **settings):
+    """PPO with two hidden layers of 64. `threads` are PyTorch's and EnvPool's."""
+    torch.set_num_threads(threads[0])
+    torch.distributions.Distribution.set_default_validate_args(False)
+    policy = {
+        "activation_fn": getattr(torch.nn, activation),
+        "optimizer_kwargs": {"fused": True, "eps": 1e-5},
+    }
+    pool = Pool(env_id, 64, threads[1], seed, one_hot)
+    return PPO(
+        "MlpPolicy", pool, seed=seed, policy_kwargs=policy, device="cpu", **SCHEDULE | settings
+    )
+
+
+def sb3_rate(env_id, threads, frames):
+    model = sb3(env_id, threads).learn(4096)
+    begun = time.perf_counter()
+    model.learn(frames, reset_num_timesteps=False)
+    return frames / (time.perf_counter() - begun)
+
+
+def envpool_rate(env_id, threads, count, steps):
+    pool = envpool.make(env_id, "gymnasium", num_envs=count, num_threads=threads)
+    actions = np.random.default_rng(0).integers(pool.action_space.n, size=(steps + 10, count))
+    pool.reset()
+    for step, action in enumerate(actions):
+        if step == 10:
+            begun = time.perf_counter()
+        pool.step(action)
+    return count * steps / (time.perf_counter() - begun)
+
+
+def torchrl_rate(env_id, threads):
+    """Stock TorchRL PPO on MiniGrid itself, at the same schedule and width."""
+    import minigrid
+    from tensordict.nn import TensorDictModule
+    from torchrl import collectors, envs, modules, objectives
+
+    def task():
+        images = minigrid.wrappers.ImgObsWrapper(gymnasium.make(env_id))
+        flat = gymnasium.wrappers.FlattenObservation(images)
+        return gymnasium.wrappers.DtypeObservation(flat, np.float32)
+
+    def mlp(outputs, key):
+        net = modules.MLP(147, outputs, num_cells=[64, 64], activation_class=torch.nn.ReLU)
+        return TensorDictModule(net, ["observation"], [key])
+
+    torch.set_num_threads(threads)
+    tasks = gymnasium.vector.SyncVectorEnv([task] * 64, autoreset_mode="SameStep")
+    env = envs.GymWrapper(tasks, categorical_action_encoding=True)
+    actor = modules.ProbabilisticActor(
+        mlp(env.action_spec.space.n, "logits"),
+        ["logits"],
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+    )
+    critic = mlp(1, "state_value")
+    advantage = objectives.value.GAE(gamma=0.99, lmbda=0.95, value_network=critic)
+    loss = objectives.ClipPPOLoss(actor, critic, functional=False)
+    optimiser = torch.optim.Adam(loss.parameters(), 1e-3, fused=True)
+    collector = collectors.Collector(
+        env, actor, frames_per_batch=4096, total_frames=8192, auto_register_policy_transforms=False
+    )
+    ends = []
+    for batch in collector:
+        with torch.no_grad():
+            frames = advantage(batch).reshape(-1)
+        for indices in (part for _ in range(3) for part in torch.randperm(4096).split(512)):
+            out = loss(frames[indices])
+            optimiser.zero_grad()
+            (out["loss_objective"] + out["loss_critic"] + out["loss_entropy"]).backward()
+            torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
+            optimiser.step()
+        ends.append(time.perf_counter())
+    return 4096 / (ends[1] - ends[0])
+
+
+class Rows(BaseCallback):
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+
+    def _on_step(self):
+        if self.num_timesteps % 20_480 == 0 and (returns := self.training_env.finished):
+            row = {
+                "frames": self.num_timesteps,
+                "train/return": np.mean(returns),
+                "train/episodes": len(returns),
+            }
+            with self.path.open("a") as file:
+                print(json.dumps(row), file=file)
+            returns.clear()
+        return True
+
+
+if __name__ == "__main__":
+    env_id, seed, frames, out, *settings = sys.argv[1:]
+    model = sb3(env_id, seed=int(seed), **BEST | json.loads(settings[0] if settings else "{}"))
+    model.learn(int(frames), Rows(Path(out, "metrics.jsonl")))

@@ -1,0 +1,93 @@
+"""A real cluster of two nodes, on this machine."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import imrl
+from imrl.training.folder import RunFolder
+
+RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
+RAY += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000", "--disable-usage-stats"]
+WITH_TOKEN = os.environ | {"RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def kill(node):
+    with suppress(psutil.NoSuchProcess):
+        for process in [*psutil.Process(node.pid).children(recursive=True), node]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+    node.wait()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Yields the address and the node that is not the head."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    env = WITH_TOKEN | {"PYTHONUNBUFFERED": "1"}
+    env |= {"RAY_health_check_period_ms": "300", "RAY_health_check_initial_delay_ms": "1000"}
+    nodes = []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # short, for sockets
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
+        try:
+            for flags in (head, [f"--address=127.0.0.1:{port}"]):
+                home = tempfile.mkdtemp(dir=scratch)
+                nodes.append(
+                    subprocess.Popen([*RAY, *flags], env=env, cwd=home, stdout=subprocess.PIPE)
+                )
+                assert any(b"Ray runtime started" in line for line in nodes[-1].stdout)
+            yield f"127.0.0.1:{port}", nodes[1]
+        finally:
+            for node in nodes:
+                kill(node)
+
+
+def command(address, out, **settings):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    return [
+        sys.executable,
+        "-m",
+        "imrl",
+        "sweep",
+        f"--ray-address={address}",
+        f"--out={out}",
+        *flags,
+    ]
+
+
+@pytest.mark.skipif(
+    not Path("/proc/self/cwd").exists(), reason="needs a path that differs by process"
+)
+def test_storage_that_is_not_shared_is_refused_before_any_run(cluster, tmp_path):
+    unshared = command(cluster[0], "/proc/self/cwd/study", frames=1)
+    done = subprocess.run(unshared, env=WITH_TOKEN, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "storage that all nodes share" in done.stderr
+    assert not list(tmp_path.rglob("checkpoint.pt"))
+
+
+def test_a_study_survives_the_loss_of_a_node(cluster, tiny, tmp_path):
+    (address, node), env = cluster, tiny.pop("env")
+    tiny |= {"frames": 128 * 300, "eval_every": 10**6}
+    folders = [RunFolder(tmp_path / env / "immarl" / f"seed-{seed}") for seed in range(2)]
+    sweep = command(address, tmp_path, envs=env, setups="immarl", seeds=2, **tiny)
+    with subprocess.Popen(sweep, env=WITH_TOKEN) as process:
+        while not all(folder.read_rows() for folder in folders) and process.poll() is None:
+            time.sleep(0.02)
+        assert not any(folder.summary.exists() for folder in folders)
+        kill(node)
+    assert process.returncode == 0
+    for seed, folder in enumerate(folders):
+        unbroken = imrl.train(env=env, **tiny, seed=seed, out=tmp_path / str(seed), progress=False)
+        assert imrl.load(folder.path).policy[-1].net.dense.equal(unbroken.policy[-1].net.dense)

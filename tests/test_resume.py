@@ -1,0 +1,214 @@
+"""Runs survive: interruption, kills, moves, damage and full disks."""
+
+import errno
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import imrl
+from imrl import ImrlError
+from imrl.errors import Interrupted
+from imrl.training.folder import RunFolder
+from imrl.training.trainer import Trainer
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def outcome(folder):
+    """A run's weights, rows and summary, timings aside."""
+    run = imrl.load(folder)
+    rows = [*RunFolder(folder).read_rows(), run.summary]
+    rows = [
+        {name: value for name, value in row.items() if "per_second" not in name} for row in rows
+    ]
+    return {name: each.tolist() for name, each in run.policy.state_dict().items()}, rows
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+
+
+@pytest.fixture
+def stopped(tiny, tmp_path, monkeypatch):
+    """Start a run, and stop it with a signal in its third batch."""
+
+    def stop(number=signal.SIGTERM, **settings):
+        step = Trainer.step
+
+        def signalled(trainer):
+            if trainer.frames == 256:
+                signal.raise_signal(number)
+            step(trainer)
+
+        with monkeypatch.context() as patch, pytest.raises(Interrupted, match="--resume"):
+            patch.setattr(Trainer, "step", signalled)
+            imrl.train(**tiny | settings, out=tmp_path / "stopped")
+        return tmp_path / "stopped"
+
+    return stop
+
+
+def test_the_same_seed_gives_the_same_run_and_another_does_not(tiny, tmp_path):
+    first, again, other = (
+        outcome(imrl.train(**tiny, seed=seed, out=tmp_path / str(at)).folder)
+        for at, seed in enumerate([1, 1, 2])
+    )
+    assert first == again and first != other
+
+
+@pytest.mark.parametrize(
+    ("number", "settings"),
+    [
+        (signal.SIGINT, {}),
+        (signal.SIGTERM, {"setup": "random", "log_every": 512}),
+        (signal.SIGTERM, {"preset": "paper"}),
+    ],
+)
+def test_a_stopped_moved_and_resumed_run_equals_an_unbroken_one(
+    tiny, tmp_path, stopped, number, settings
+):
+    moved = stopped(number, **settings).rename(tmp_path / "moved")
+    assert imrl.load(moved).frames == 384 and imrl.load(moved).summary is None
+    imrl.train(resume=moved)
+    assert outcome(moved) == outcome(imrl.train(**tiny | settings, out=tmp_path / "whole").folder)
+
+
+def test_a_run_on_minigrid_itself_resumes(stopped):
+    assert imrl.train(resume=stopped(env="MiniGrid-KeyCorridorS3R1-v0")).summary["frames"] == 1024
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded PyTorch")
+def test_twenty_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tmp_path):
+    settings = tiny | {"frames": 128 * 160, "log_every": 128, "eval_every": 2048}
+    whole = imrl.train(**settings, out=tmp_path / "whole", progress=False)
+    folder, rng = RunFolder(tmp_path / "killed"), random.Random(0)
+    folder.write_config(whole.config)
+    batch_time = 128 / whole.summary["frames_per_second"]
+    for _ in range(20):
+        logged = len(folder.read_rows())
+        process = multiprocessing.get_context("fork").Process(
+            target=imrl.train, kwargs={"resume": folder.path, "progress": False}
+        )
+        process.start()
+        while len(folder.read_rows()) <= logged and process.is_alive():
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 4 * batch_time))
+        os.kill(process.pid, rng.choice([signal.SIGKILL] * 3 + [signal.SIGTERM]))
+        process.join()
+        assert process.exitcode != 0
+        assert folder.read_rows()[-1]["frames"] - imrl.load(folder.path).frames <= 256
+    imrl.train(resume=folder.path, progress=False)
+    assert outcome(folder.path) == outcome(whole.folder)
+
+
+def test_an_extended_run_goes_on_learning_and_a_finished_one_stays_as_it_is(tiny, tmp_path):
+    first = imrl.train(**tiny, out=tmp_path)
+    before = contents(tmp_path)
+    imrl.train(resume=tmp_path)
+    assert contents(tmp_path) == before
+    longer = imrl.train(resume=tmp_path, frames=2048)
+    assert longer.summary["frames"] == imrl.load(tmp_path).config.frames == 2048
+    assert not torch.equal(longer.policy[-1].net.dense, first.policy[-1].net.dense)
+    assert (tmp_path / "metrics.jsonl").read_bytes().startswith(before["metrics.jsonl"])
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def flip_a_bit(folder):
+    content = bytearray((folder / "checkpoint.pt").read_bytes())
+    weights = imrl.load(folder).policy[-1].net.dense.detach().numpy().tobytes()
+    content[content.index(weights)] ^= 1
+    (folder / "checkpoint.pt").write_bytes(content)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (flip_a_bit, "damaged"),
+        (lambda folder: os.truncate(folder / "checkpoint.pt", 5000), "damaged"),
+        (
+            lambda folder: torch.save(Trap(folder / "sprung"), folder / "checkpoint.pt"),
+            "more than tensors",
+        ),
+        (lambda folder: (folder / "checkpoint.pt").unlink(), "checkpoint.pt is missing"),
+        (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
+        (lambda folder: edit_config(folder, format_version=2), "Upgrade imrl"),
+        (lambda folder: edit_config(folder, message_size=3), "does not fit"),
+        (lambda folder: edit_config(folder, setup="x=own_setups:broken"), "--allow-import"),
+    ],
+)
+def test_a_harmed_run_gets_a_clear_error_and_no_more_harm(stopped, harm, cause):
+    harm(folder := stopped())
+    before = contents(folder)
+    for attempt in (imrl.load, lambda folder: imrl.train(resume=folder)):
+        with pytest.raises(ImrlError, match=cause):
+            attempt(folder)
+    assert contents(folder) == before
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tiny, tmp_path, stopped, monkeypatch):
+    folder, fsync = stopped(), os.fsync
+
+    def full(descriptor):
+        if os.fstat(descriptor).st_size > 100_000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch, pytest.raises(ImrlError, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        imrl.train(resume=folder)
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"frames": 6')
+    assert imrl.load(folder).frames == 384 and not list(folder.glob("*.partial"))
+    imrl.train(resume=folder)
+    assert outcome(folder) == outcome(imrl.train(**tiny, out=tmp_path / "whole").folder)
+
+
+def test_a_run_has_one_writer(stopped):
+    with RunFolder(folder := stopped()).locked(), pytest.raises(ImrlError, match="another process"):
+        imrl.train(resume=folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"lr": 1.0}, "Leave out: lr"), ({"frames": 5}, "only grow")]
+)
+def test_a_resumed_run_keeps_its_settings(stopped, change, cause):
+    with pytest.raises(ImrlError, match=cause):
+        imrl.train(resume=stopped(), **change)
+
+
+def test_a_users_setup_loads_once_it_is_allowed(stopped):
+    folder = stopped(setup="mine=own_setups:rarely")
+    imrl.train(resume=folder, allow_import=True)
+    assert imrl.load(folder, allow_import=True).policy[1].rate == 0.1
+
+
+def test_a_run_of_format_1_loads_evaluates_reports_and_resumes(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "run")
+    run = imrl.load(folder)
+    assert run.summary["return"] > 0.9
+    assert imrl.evaluate(run, episodes=200)["return"] == pytest.approx(
+        run.summary["return"], abs=0.03
+    )
+    assert imrl.report(folder).table["return"].item() == run.summary["return"]
+    assert imrl.train(resume=folder, frames=run.frames + 4096).summary["return"] > 0.9

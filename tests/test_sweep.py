@@ -1,0 +1,105 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import imrl
+from imrl import ImrlError
+from imrl.cli import main
+from imrl.studies.plan import plan, read_study
+from imrl.training.folder import RunFolder
+
+
+@pytest.fixture
+def study(tiny, tmp_path):
+    return {"envs": tiny.pop("env"), **tiny, "out": tmp_path / "study"}
+
+
+def test_a_study_is_the_product_of_its_axes(tmp_path):
+    configs = plan(
+        {"envs": ["a", "b"], "seeds": 3, "price_ceiling": [0.1, "none"], "lr": 0.5, "out": tmp_path}
+    )
+    assert len({config.out for config in configs}) == 2 * 4 * 3 * 2
+    assert {(each.price_ceiling, each.lr) for each in configs} == {(0.1, 0.5), (None, 0.5)}
+
+
+def test_no_name_leads_out_of_the_studys_folder(tmp_path):
+    for config in plan(
+        {"envs": ["..", "../x"], "setups": ["../..=a:b", "..=a:b"], "out": tmp_path}
+    ):
+        assert RunFolder(config.out).path.resolve().parents[2] == tmp_path.resolve()
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_toml_file_is_read_however_it_was_saved(tmp_path, encoding, newline):
+    (file := tmp_path / "study.toml").write_text(
+        'seeds = [3]\nout = "études"\n', encoding, newline=newline
+    )
+    assert read_study(file) == {"seeds": [3], "out": "études"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("framez = 10", "unknown key 'framez'. Did you mean 'frames'"),
+        ("seed = 1", "Did you mean 'seeds'"),
+        ('lr = "0.1"', "lr cannot be '0.1'"),
+        ("epochs = true", "epochs cannot be True"),
+        ("message_norm = 1", "message_norm cannot be 1"),
+        ('seeds = "many"', "seed cannot be 'many'"),
+        ("envs = []", "envs needs at least one"),
+        ("gamma = [0.9, 7]", "gamma cannot be 7"),
+        ("workers = 2", "unknown key 'workers'"),
+        ("lr = 0,1", "not valid TOML"),
+    ],
+)
+def test_a_bad_toml_file_is_refused_before_any_run_starts(tmp_path, line, cause):
+    (file := tmp_path / "study.toml").write_text(line)
+    with pytest.raises(ImrlError, match=cause):
+        imrl.sweep(file, out=tmp_path / "study")
+    assert not (tmp_path / "study").exists()
+
+
+def test_shards_split_a_study_and_running_it_again_skips_or_extends(study):
+    study |= {"setups": ["standard", "mine=own_setups:rarely"], "seeds": 2}
+    first = imrl.sweep(**study, shard=(0, 3)).finished
+    assert len(first) == 2 and len(imrl.report(study["out"]).missing) == 2
+    written = [(folder / "checkpoint.pt").stat().st_mtime_ns for folder in first]
+    assert len(imrl.sweep(**study).finished) == 4
+    assert [(folder / "checkpoint.pt").stat().st_mtime_ns for folder in first] == written
+    with pytest.raises(ImrlError, match="holds a run with lr="):
+        imrl.sweep(**study, lr=0.1)
+    imrl.sweep(**study | {"frames": 2048}, shard=(0, 4))
+    assert sorted(imrl.load(folder, allow_import=True).frames for folder in first) == [1024, 2048]
+
+
+def flags(study):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in study.items()]
+
+
+def test_failed_runs_stop_no_others_and_show_in_the_status_and_the_report(study, capsys):
+    setups = ["a=own_setups:broken", "b=own_setups:killed", "standard"]
+    assert main(["sweep", *flags(study), "--setups", *setups]) == 1
+    assert "1 runs finished, 2 failed" in capsys.readouterr().out
+    report = imrl.report(study["out"])
+    assert report.table.set_index("setup")["seeds"].to_dict() == {"standard": 1, "a": 0, "b": 0}
+    assert "this gate is broken" in report.markdown and "status -9" in report.markdown
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_whole_sweep_checkpoints_its_runs(study, number):
+    study |= {"frames": 10**8, "checkpoint_every": 10**8, "eval_every": 10**8}
+    command = [sys.executable, "-m", "imrl", "sweep", *flags(study), "--setups=standard"]
+    folder = RunFolder(study["out"] / study["envs"] / "standard" / "seed-0")
+    with subprocess.Popen(
+        command, start_new_session=True, stderr=subprocess.PIPE, text=True
+    ) as process:
+        while not folder.read_rows() and process.poll() is None:
+            time.sleep(0.05)
+        os.killpg(process.pid, number)
+        assert "Traceback" not in process.communicate(timeout=30)[1]
+    assert process.returncode == 128 + number
+    assert imrl.load(folder.path).frames >= folder.read_rows()[-1]["frames"]

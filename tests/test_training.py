@@ -1,0 +1,146 @@
+"""One run: what it writes, its evaluation, and its settings."""
+
+import inspect
+import json
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+import imrl
+from imrl import Config, ImrlError
+from imrl.objectives.update import NonFiniteLoss
+from imrl.training.trainer import Trainer
+
+SUMMARY = {"return", "net_return", "paid", "inquiries", "eq", "voi", "voi_defined", "episodes"}
+
+
+@pytest.mark.parametrize(
+    ("setup", "eq"), [("standard", 0), ("complete", 1), ("random", pytest.approx(0.2, abs=0.06))]
+)
+def test_baselines_inquire_at_their_rate_and_pay_nothing(tiny, tmp_path, setup, eq):
+    run = imrl.train(**tiny | {"final_episodes": 300}, setup=setup, inquiry_rate=0.2, out=tmp_path)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary == run.summary and summary.keys() == SUMMARY | {"frames", "frames_per_second"}
+    assert (summary["eq"], summary["paid"], summary["voi"]) == (eq, 0, None)
+    assert ("state" in run.policy.in_keys) == (setup != "standard")
+
+
+def test_a_fixed_price_is_free_in_the_warm_up_and_then_charged(tiny, tmp_path):
+    imrl.train(**tiny | {"log_every": 128}, fixed_price=0.25, out=tmp_path)
+    first, *_, last = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert first["train/paid"] == 0 < first["train/inquiries"] and first["train/price"] == 0.25
+    assert last["train/paid"] == pytest.approx(0.25 * last["train/inquiries"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"preset": "paper"}, {"env": "MiniGrid-KeyCorridorS3R1-v0", "critic_input": "state"}],
+)
+def test_a_loaded_run_acts_as_the_trained_one(tiny, tmp_path, settings):
+    run = imrl.train(Config(**tiny | settings, out=tmp_path))
+    loaded = imrl.load(tmp_path)
+    torch.testing.assert_close(loaded.policy.state_dict(), run.policy.state_dict())
+    assert (loaded.frames, loaded.summary) == (1024, run.summary)
+    assert imrl.evaluate(tmp_path, episodes=5) == imrl.evaluate(run, episodes=5)
+
+
+def test_training_leaves_pytorchs_stream_and_threads_alone(tiny, tmp_path):
+    before = torch.get_rng_state()
+    imrl.evaluate(imrl.train(**tiny, threads=2, out=tmp_path), episodes=2)
+    assert torch.equal(torch.get_rng_state(), before) and torch.get_num_threads() == 1
+
+
+def test_evaluating_more_often_does_not_change_what_is_learned(tiny, tmp_path):
+    runs = [
+        imrl.train(**tiny | {"eval_every": every}, out=tmp_path / str(every))
+        for every in (128, 9999)
+    ]
+    torch.testing.assert_close(*(run.policy.state_dict() for run in runs), atol=0, rtol=0)
+
+
+class ShortOrLong(EnvBase):
+    """Half the episodes take 1 step and return 0. The others take 20 and return 1."""
+
+    def __init__(self):
+        super().__init__(batch_size=[64])
+        self.observation_spec = Composite(observation=Unbounded((64, 1)), shape=[64])
+        self.action_spec = Categorical(2, (64,))
+
+    def _set_seed(self, seed):
+        pass
+
+    def _reset(self, tensordict=None):
+        return TensorDict(
+            observation=torch.where(torch.rand(64, 1) < 0.5, 0.5, 20), batch_size=[64]
+        )
+
+    def _step(self, tensordict):
+        left = tensordict["observation"] - 1
+        return TensorDict(
+            observation=left, reward=(left == 0).float(), done=left <= 0, batch_size=[64]
+        )
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    policy = TensorDictModule(lambda seen: seen[:, 0].long() * 0, ["observation"], ["action"])
+    means = [imrl.evaluate(policy, ShortOrLong(), episodes=70, seed=seed) for seed in range(10)]
+    assert {each["episodes"] for each in means} == {70}
+    assert sum(each["return"] for each in means) / 10 == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(
+    tiny, tmp_path, monkeypatch
+):
+    step, good = Trainer.step, []
+
+    def blow_up(trainer):
+        good.append({name: each.clone() for name, each in trainer.policy.state_dict().items()})
+        step(trainer)
+        if trainer.frames == 384:
+            trainer.policy[-1].net.dense.data.fill_(torch.nan)
+
+    monkeypatch.setattr(Trainer, "step", blow_up)
+    with pytest.raises(NonFiniteLoss, match="last good weights"):
+        imrl.train(**tiny | {"warmup": 0, "ramp": 0}, out=tmp_path)
+    torch.testing.assert_close(imrl.load(tmp_path).policy.state_dict(), good[2])
+    assert not (tmp_path / "summary.json").exists()
+
+
+def test_a_huge_learning_rate_leaves_weights_that_work(tiny, tmp_path):
+    with pytest.raises(NonFiniteLoss):
+        imrl.train(**tiny, lr=1e30, out=tmp_path)
+    assert all(each.abs().max() < 100 for each in imrl.load(tmp_path).policy.parameters())
+
+
+def test_runs_without_a_folder_get_a_new_one_each(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (imrl.train(**tiny | {"frames": 1}).folder for _ in range(2))
+    assert first != second and first.parent.name == "runs"
+
+
+def test_given_settings_override_the_preset():
+    assert Config(preset="paper").price_ceiling is None
+    config = Config(dru="binary").replace(preset="paper")
+    assert (config.dru, config.encoder, config.warmup) == ("binary", "cnn", 0)
+    assert Config(preset="paper").replace(preset="default") == Config(preset="default")
+
+
+def test_the_learning_rate_falls_over_the_second_half_and_stretches_with_the_run():
+    config = Config(frames=1000, lr=1)
+    assert [config.learning_rate(at) for at in (0, 500, 750, 1000)] == [1, 1, 0.5, 0]
+    assert config.extended(4000).learning_rate(3000) == 0.5
+    with pytest.raises(ImrlError, match="learn nothing"):
+        Config(frames=1000, anneal_end=2000).extended(4000)
+
+
+@pytest.mark.parametrize(
+    "component", [imrl.MosaicPPOLoss, imrl.PPOUpdate, imrl.InformationValue, imrl.MosaicAdvantage]
+)
+def test_constructors_share_the_configs_defaults(component):
+    parameters = inspect.signature(component.__init__).parameters
+    shared = parameters.keys() & Config.model_fields.keys()
+    assert shared and all(parameters[name].default == getattr(Config(), name) for name in shared)

@@ -1,0 +1,121 @@
+"""Real offline W&B runs, read back with W&B's own tool."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import wandb
+
+import imrl
+from imrl.training import tracking
+from imrl.training.folder import RunFolder
+
+
+@pytest.fixture(autouse=True)
+def no_account(monkeypatch, tmp_path):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_PROJECT"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with socket.socket() as closed:  # bound and not listening, so that it refuses
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        yield
+    wandb.teardown()
+
+
+def read_back(folder):
+    """The records of every offline run in `folder`, oldest first."""
+    records = []
+    for run in sorted(folder.glob("wandb/offline-run-*")):
+        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", run]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        records += map(json.loads, printed.splitlines())
+    return records
+
+
+def of_type(records, kind):
+    return [record[kind] for record in records if record["type"] == kind]
+
+
+def history(records):
+    return [
+        {name: value for name, value in row["item"].items() if name[0] != "_"}
+        for row in of_type(records, "history")
+    ]
+
+
+def test_a_run_is_offline_by_default_with_the_rows_of_metrics_jsonl(tiny, tmp_path):
+    names = {"wandb_project": "p", "wandb_entity": "e", "wandb_tags": ["a", "b"]}
+    run = imrl.train(**tiny | {"log_every": 128}, **names, out=tmp_path / "run")
+    records = read_back(run.folder)
+    about = of_type(records, "run")[0]
+    assert (about["project"], about["entity"], about["tags"]) == ("p", "e", ["a", "b"])
+    assert any(each["update"].get("lr") == run.config.lr for each in of_type(records, "config"))
+    rows = RunFolder(run.folder).read_rows()
+    assert any(None in row.values() for row in rows)
+    assert history(records) == [
+        {name: value for name, value in row.items() if value is not None} for row in rows
+    ]
+
+
+def test_every_panel_of_the_dashboard_shows_something_that_is_logged(tmp_path):
+    settings = {"frames": 8192, "warmup": 0, "ramp": 0, "final_episodes": 50}
+    run = imrl.train(
+        env="MiniGrid-Empty-5x5-v0",
+        **settings,
+        seed=1,
+        gate_bonus_coeff=100.0,
+        out=tmp_path / "run",
+    )
+    rows, workspace = history(read_back(run.folder)), imrl.dashboard("someone")
+    panels = [panel for section in workspace.sections for panel in section.panels]
+    assert len(panels) > 10
+    for panel in panels:
+        assert any(panel.x in row and panel.y[0] in row for row in rows), panel.title
+    assert [key.name for key in workspace.runset_settings.groupby] == ["env", "setup"]
+
+
+def test_a_resumed_run_keeps_its_id(tiny, tmp_path):
+    imrl.train(**tiny, out=tmp_path / "run")
+    time.sleep(1)  # W&B names a folder by the second
+    imrl.train(resume=tmp_path / "run", frames=2048)
+    records = read_back(tmp_path / "run")
+    assert [each["run_id"] for each in of_type(records, "run")] == [
+        RunFolder(tmp_path / "run").read_config()[1]
+    ] * 2
+    assert [row["frames"] for row in history(records)] == [
+        row["frames"] for row in RunFolder(tmp_path / "run").read_rows()
+    ]
+
+
+def test_an_active_run_is_reused_and_left_open(tiny, tmp_path):
+    with wandb.init(mode="offline", dir=tmp_path) as mine:
+        mine.log({"before": 1}, step=10**6)
+        imrl.train(**tiny, out=tmp_path / "run")
+        assert wandb.run is mine
+    assert not (tmp_path / "run" / "wandb").exists()
+    assert history(read_back(tmp_path))[-1]["frames"] == 1024
+
+
+def test_a_studys_runs_share_a_group_and_carry_task_setup_and_seed(tiny, tmp_path):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in tiny.items() if name != "env"]
+    flags += ["--envs", tiny["env"], "--setups", "standard", "random", "--out", tmp_path / "study"]
+    subprocess.run([sys.executable, "-m", "imrl", "sweep", *flags], check=True, capture_output=True)
+    for setup in ("standard", "random"):
+        records = read_back(tmp_path / "study" / tiny["env"] / setup / "seed-0")
+        config = of_type(records, "config")[0]["update"]
+        assert of_type(records, "run")[0]["run_group"] == "study"
+        assert (config["env"], config["setup"], config["seed"]) == (tiny["env"], setup, 0)
+
+
+@pytest.mark.parametrize("key", [None, "0" * 40])
+def test_an_unreachable_service_costs_no_results(tiny, tmp_path, monkeypatch, key):
+    monkeypatch.setattr(tracking, "PATIENCE", 1)
+    if key:
+        monkeypatch.setenv("WANDB_API_KEY", key)
+    run = imrl.train(**tiny, wandb="online", out=tmp_path / "run")
+    assert run.summary["frames"] == history(read_back(run.folder))[-1]["frames"] == 1024
