@@ -33,7 +33,6 @@ PAPER = {
     "price_scale": 1.0,
     "price_ceiling": None,
     "message_advantage": "explorer",
-    "message_norm": False,
     "trust_region": 0.0,
     "warmup": 0,
     "ramp": 0,
@@ -81,8 +80,6 @@ class Config(BaseModel):
     """The chance that `random` inquires."""
     message_size: Width = 8
     """Numbers in a message."""
-    message_norm: bool = True
-    """Layer-normalise the message before its tanh."""
     message_advantage: Literal["learner", "explorer"] = "learner"
     """Whose advantage weights the message's gradient."""
     trust_region: Weight = 0.1

@@ -44,7 +44,6 @@ ABLATIONS = {
     "no-ceiling": {"price_ceiling": None},
     "unscaled-price": {"price_ceiling": None, "price_scale": 1.0},
     "explorer-advantage": {"message_advantage": "explorer"},
-    "no-layer-norm": {"message_norm": False},
     "no-trust-region": {"trust_region": 0.0},
 }
 
@@ -74,6 +73,9 @@ def ablations(sweep):
         for name, change in ABLATIONS.items():
             sweep(name, **task | change, setups="immarl", seeds=seeds)
     sweep("cnn", **MEMORY, setups="immarl", seeds=[200, 201], encoder="cnn", small_heads=False)
+    for name in ("none", "no-trust-region"):  # drift takes a long run to show
+        longer = ABLATIONS[name] | {"frames": 5_000_000}
+        sweep(f"{name}-5M", **MEMORY, **longer, setups="immarl", seeds=[200, 201, 202, 203])
 
 
 STUDIES = {study.__name__: study for study in (paper, information, long, preset, ablations)}

@@ -27,7 +27,7 @@ def test_train_then_eval_prints_json_alone_and_progress_on_stderr(capsys, tmp_pa
         "MiniGrid-Dynamic-Obstacles-5x5-v0",
         "--price-ceiling",
         "none",
-        "--message-norm",
+        "--small-heads",
         "False",
     ]
     assert main(["train", *TINY, *flags, "--out", "a run"]) == 0
@@ -35,7 +35,7 @@ def test_train_then_eval_prints_json_alone_and_progress_on_stderr(capsys, tmp_pa
     assert all(word in trained.err for word in ("frames/s", "return", "EQ", "price"))
     assert "net_return" in trained.out and "a run" in trained.out
     config = json.loads((tmp_path / "a run" / "config.json").read_text())
-    assert (config["price_ceiling"], config["message_norm"], config["anneal_start"]) == (
+    assert (config["price_ceiling"], config["small_heads"], config["anneal_start"]) == (
         None,
         False,
         50,

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch import nn
 from torch.distributions import Bernoulli, Categorical, Normal
 
 from imrl import DRU, ImrlError, make_env
@@ -79,10 +80,23 @@ def test_the_centred_encoder_tells_all_states_apart(name):
     assert torch.pdist(codes).min() > 0.01
 
 
+def test_the_cnn_equals_pytorchs_convolutions(played):
+    env, steps = played
+    states = steps["state"].flatten(0, 1)
+    cnn = ConvEncoder(states.shape[1:], env.objects)
+    kinds = torch.tensor([*env.objects, *((10, 0, heading) for heading in range(4))])
+    image = (states[..., None, :] == kinds).all(-1).permute(0, 3, 1, 2).float()
+    image = nn.functional.pad(image, (0, 2, 0, 1))
+    for layer in (cnn.first, cnn.second):
+        kernel = layer.weight.unflatten(1, (2, 2, -1)).permute(0, 3, 1, 2)
+        image = nn.functional.conv2d(image, kernel, layer.bias, stride=2).relu()
+    torch.testing.assert_close(cnn(states), cnn.last(image.permute(0, 2, 3, 1).flatten(1)))
+
+
 @pytest.mark.parametrize("batch", [(), (0,), (3,), (2, 3)])
 @pytest.mark.parametrize("cnn", [False, True])
 def test_networks_take_any_batch_shape(batch, cnn):
-    encoder = ConvEncoder((8, 3, 3)) if cnn else GridEncoder((8, 3, 3), [], centred=True)
+    encoder = ConvEncoder((8, 3, 3), []) if cnn else GridEncoder((8, 3, 3), [], centred=True)
     grids = torch.zeros(*batch, 8, 3, 3, dtype=torch.uint8)
     assert Network(encoder, 5, extra=2)(grids, torch.ones(*batch, 2)).shape == (*batch, 5)
 

@@ -48,7 +48,7 @@ def test_a_toml_file_is_read_however_it_was_saved(tmp_path, encoding, newline):
         ("seed = 1", "Did you mean 'seeds'"),
         ('lr = "0.1"', "lr cannot be '0.1'"),
         ("epochs = true", "epochs cannot be True"),
-        ("message_norm = 1", "message_norm cannot be 1"),
+        ("small_heads = 1", "small_heads cannot be 1"),
         ('seeds = "many"', "seed cannot be 'many'"),
         ("envs = []", "envs needs at least one"),
         ("gamma = [0.9, 7]", "gamma cannot be 7"),

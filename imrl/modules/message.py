@@ -3,9 +3,7 @@
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm
 
-from imrl.config import DEFAULTS
 from imrl.keys import KEYS, Keys, read, shaped
 from imrl.modules.base import MosaicModule
 
@@ -14,24 +12,17 @@ class ExplorerMessage(MosaicModule):
     """The explorer's message: `"state"` to `"message"` `[*B, k]`, in [-1, 1].
 
     Args:
-        net: maps the state to `[*B, k]`, or `[*B, N, k]` for a group.
-        norm: layer-normalise before the tanh, so that it cannot saturate. Messages of one or two
-            numbers are left as they are: normalising would leave them one bit at most.
+        net: maps the state to `[*B, k]`, or `[*B, N, k]` for a group. A tanh follows.
     """
 
-    def __init__(
-        self, net: nn.Module, *, norm: bool = DEFAULTS.message_norm, keys: Keys = KEYS
-    ) -> None:
+    def __init__(self, net: nn.Module, *, keys: Keys = KEYS) -> None:
         super().__init__()
-        self.net, self.norm, self.keys = net, norm, keys
+        self.net, self.keys = net, keys
         self.in_keys = [keys.state]
         self.out_keys = [keys.message]
 
     def _message(self, state: Tensor) -> Tensor:
-        message = self.net(state)
-        if self.norm and message.shape[-1] > 2:
-            message = layer_norm(message, message.shape[-1:])
-        return message.tanh()
+        return self.net(state).tanh()
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self.keys

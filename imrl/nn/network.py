@@ -22,7 +22,7 @@ class Network(nn.Module):
         encoder: maps the first input to `[*B, hidden]`, with no activation at its end.
         outputs: the size of the output.
         extra: the size of the second input, such as a price or a received message.
-        hidden: units in a hidden layer. By default, a `GridEncoder`'s, or else 64.
+        hidden: units in a hidden layer. By default `encoder.hidden`, or else 64.
         depth: hidden layers, the encoder included.
         gain: the scale of the last layer's first weights. A small one starts a policy undecided.
     """

@@ -1,7 +1,7 @@
 """Finding runs under folders, and reading the few fields that a report needs."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,10 +106,17 @@ def _name_variants(records: list[Record]) -> None:
     for record in records:
         groups[record.env, record.setup].append((record, _variant(record.settings)))
     for group in groups.values():
-        names = sorted({name for _, variant in group for name in variant})
-        varied = [name for name in names if len({each.get(name) for _, each in group}) > 1]
+        variants = {frozenset(variant.items()) for _, variant in group}
+        counts = Counter(item for variant in variants for item in variant)
+        given = Counter(name for variant in variants for name, _ in variant)
+        # A value needs no mention if every variant chose that setting, and most chose that value.
+        usual = {
+            (name, value)
+            for (name, value), count in counts.items()
+            if given[name] == len(variants) < 2 * count
+        }
         for record, variant in group:
-            shown = (f"{name}={variant[name]}" for name in varied if name in variant)
+            shown = (f"{name}={value}" for name, value in sorted(variant.items() - usual))
             record.setup = " ".join([record.setup, *shown])
 
 

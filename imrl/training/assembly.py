@@ -39,7 +39,7 @@ def make_network(
         hidden, depth = max(1, hidden // 4), 1
     encoder: ConvEncoder | GridEncoder
     if key == "state" and config.encoder == "cnn":
-        encoder = ConvEncoder(shape, hidden)
+        encoder = ConvEncoder(shape, env.objects, hidden)
     else:
         encoder = GridEncoder(shape, env.objects, hidden, centred=key == "state")
     return Network(encoder, outputs, hidden=hidden, depth=depth, **options)
@@ -62,7 +62,7 @@ def make_policy(
     if not informed:
         return TensorDictSequential(actor)
     net = make_network(config, env, "state", config.message_size, gain=1.0)
-    message = ExplorerMessage(net, norm=config.message_norm)
+    message = ExplorerMessage(net)
     if setup != "immarl":
         coin = RandomGate(1.0 if setup == "complete" else config.inquiry_rate)
         return TensorDictSequential(FixedPrice(0.0), coin, message, actor)
