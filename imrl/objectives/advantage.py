@@ -24,6 +24,8 @@ class MosaicAdvantage(TensorDictModuleBase):
     `floor` times the widest that a moving average of that deviation has been. So the faint traces
     of a first sparse reward count in full, while the noise left in a solved task does not.
 
+    The learner's value target leaves out the level that its payments give to all values alike.
+
     `rewards` maps a stream's name to its reward's key under `"next"`: by default the market's.
     """
 
@@ -42,6 +44,7 @@ class MosaicAdvantage(TensorDictModuleBase):
         super().__init__()
         Config(gamma=gamma, lmbda=lmbda, advantage_floor=floor)
         self.critic, self.gamma, self.lmbda, self.floor = critic, gamma, lmbda, floor
+        self.keys = critic.sets[0]
         device = next(critic.parameters(), torch.empty(0)).device
         self.register_buffer("scale", torch.ones(len(critic.streams), device=device))
         self.register_buffer("recent", torch.zeros(len(critic.streams), device=device))
@@ -62,7 +65,7 @@ class MosaicAdvantage(TensorDictModuleBase):
         cut[..., -1] = True
         if (trajectory := tensordict.get(("collector", "traj_ids"), None)) is not None:
             cut[..., :-1] |= trajectory[..., :-1] != trajectory[..., 1:]
-        needed = after.select(*self.critic.in_keys, self.critic.sets[0].observation, strict=False)
+        needed = after.select(*self.critic.in_keys, self.keys.observation, strict=False)
         at_cuts = self.critic.values(needed[cut])
 
         for index, (stream, value) in enumerate(self.critic.values(tensordict).items()):
@@ -70,6 +73,9 @@ class MosaicAdvantage(TensorDictModuleBase):
             reward = shaped(read(after, key, "Add InformationMarket."), value.shape, key)
             following = value.roll(-1, time).index_put_((cut,), at_cuts[stream])
             terminated = _flag(after, stream, "terminated", value)
+            if key == (self.keys.learner, "reward"):
+                paid = after.get(self.keys.reward, reward) - reward
+                reward = reward + self._rebate(paid, terminated)
             done = _flag(after, stream, "done", value) | _spread(cut, value)
             advantage, target = generalized_advantage_estimate(
                 self.gamma, self.lmbda, value, following, reward, done, terminated, time_dim=time
@@ -82,6 +88,15 @@ class MosaicAdvantage(TensorDictModuleBase):
             advantage = (advantage - mean) / self.scale[index]
             tensordict.set((stream, "advantage"), advantage).set((stream, "value_target"), target)
         return tensordict
+
+    def _rebate(self, paid: Tensor, terminated: Tensor) -> Tensor:
+        """Shaping by a constant potential, which cancels the mean payment and changes no choice.
+
+        Without it, the first charges lower every value. When the gate then shuts, the values of
+        rarely seen states stay low, and the learner is taught to keep away from anything new.
+        """
+        shares = torch.where(terminated, 1.0, 1 - self.gamma)
+        return shares * (paid.mean() / shares.mean().clamp(min=1e-8))
 
 
 def _flag(after: TensorDictBase, stream: str, name: str, like: Tensor) -> Tensor:

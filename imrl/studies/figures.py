@@ -48,7 +48,7 @@ def _text(name: str) -> str:
 
 def _panels(envs: list[str], height: float) -> tuple[Figure, dict[str, Axes]]:
     columns, rows = min(len(envs), COLUMNS), math.ceil(len(envs) / COLUMNS)
-    figure = Figure((max(3.1 * columns, 5), height * rows + 0.4), dpi=150, layout="constrained")
+    figure = Figure((max(3.1 * columns, 5), height * rows + 0.2), dpi=150, layout="constrained")
     panels = {env: figure.add_subplot(rows, columns, at) for at, env in enumerate(envs, start=1)}
     for env, axes in panels.items():
         axes.set_title(_text(env.removeprefix("MiniGrid-").removesuffix("-v0")), fontsize=11)
@@ -75,11 +75,16 @@ def _curves(groups: Groups, styles: Styles, x: str, y: str, mode: str) -> Figure
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     setups = [setup for setup in styles if any(setup == each for _, each in curves)]
     widest = max(map(len, setups)) * 0.075 + 0.7  # inches
+    columns = max(1, int(figure.get_figwidth() / widest))
+    figure.set_size_inches(
+        max(figure.get_figwidth(), widest),
+        figure.get_figheight() + 0.22 * math.ceil(len(setups) / columns),
+    )
     legend = figure.legend(
         [Line2D([], [], **styles[setup]) for setup in setups],
         ["setup"] * len(setups),
         loc="outside lower center",
-        ncols=max(1, int(figure.get_figwidth() / widest)),
+        ncols=columns,
         frameon=False,
     )
     for label, setup in zip(legend.get_texts(), setups, strict=True):
