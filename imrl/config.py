@@ -25,6 +25,8 @@ BOOKKEEPING = frozenset(
     "out log_every eval_every eval_episodes final_episodes checkpoint_every device threads "
     "wandb wandb_project wandb_entity wandb_group wandb_tags".split()
 )
+# Those that a resumed run may change, besides its length.
+MOVABLE = frozenset({"device", "threads", "wandb"})
 
 PAPER = {
     "encoder": "cnn",
@@ -69,9 +71,10 @@ class Config(BaseModel):
     price_ceiling: Positive | None = 0.05
     """The most that a learned price can be; `none` lifts the limit."""
     warmup: Frames = 250_000
-    """Frames for which messages are free."""
+    """Frames for which messages are free. In a run under 1M frames, a quarter of it."""
     ramp: Frames = 100_000
-    """Frames after the warm-up over which the charge rises to the full price."""
+    """Frames after the warm-up over which the charge rises to the full price. In a run under
+    1M frames, a tenth of it."""
     dru: Literal["binary", "relaxed"] = "binary"
     """The gate in training: 1{i + noise > 0}, or the paper's logistic(i + noise)."""
     dru_noise: Positive = 2.0
@@ -170,13 +173,16 @@ class Config(BaseModel):
         given = set(settings)
         if settings.get("preset") == "paper":
             settings = PAPER | settings
+        frames = settings.get("frames")
+        if isinstance(frames, int | float) and 0 < frames < 1_000_000:  # or it might never pay
+            settings = {"warmup": int(frames // 4), "ramp": int(frames // 10)} | settings
         if isinstance(settings.get("out"), os.PathLike):
             settings["out"] = os.fspath(settings["out"])
         try:
             super().__init__(**settings)
         except ValidationError as error:
             raise ImrlError(" ".join(map(_explain, error.errors()))) from None
-        self.model_fields_set.intersection_update(given)  # so that `replace` can drop the preset
+        self.model_fields_set.intersection_update(given)  # so that `replace` derives the rest anew
         for name, wanted in settings.items():
             # Pydantic would read "0.1" as a number, and true as 1.
             value = getattr(self, name)
@@ -215,12 +221,12 @@ class Config(BaseModel):
         return self.lr * min(1.0, max(0.0, (end - frames) / (end - start)))
 
     def extended(self, frames: int) -> "Config":
-        """This run, made longer. An anneal that ended with the run stretches with it."""
+        """This run, made longer. An anneal that would end too soon stretches with it."""
         start, end = self.anneal
         frames = Config(frames=frames).frames
         if frames < self.frames:
             raise ImrlError(f"frames can only grow: this run has {self.frames}, not {frames}.")
-        if end == self.frames:
+        if frames > end:
             start, end = start * frames // end, frames
         return self.replace(frames=frames, anneal_start=start, anneal_end=end)
 

@@ -4,7 +4,7 @@
     python recipes/reproduce.py runs/results paper         # the paper's Figures 3 and 4 alone
 
 Run it again to go on after an interruption. Each study's report is in its own report/ folder.
-The defaults were tuned on seeds 100 to 107, which no study here uses.
+The defaults were tuned on seeds 100 to 119, which no study here uses.
 """
 
 import argparse
@@ -82,11 +82,19 @@ STUDIES = {study.__name__: study for study in (paper, information, long, preset,
 
 
 def run(study, out, **overrides):
+    """Returns the runs that failed."""
+    failed = {}
+
     def sweep(part, **settings):
-        return imrl.sweep(out=out / part, **settings | overrides)
+        result = imrl.sweep(out=out / part, **settings | overrides)
+        failed.update(result.failed)
+        return result
 
     STUDIES[study](sweep)
-    imrl.report(out).save(out / "report")
+    imrl.report(out, threshold=0.8 if study in ("information", "ablations") else 0.9).save(
+        out / "report"
+    )
+    return failed
 
 
 if __name__ == "__main__":
@@ -96,5 +104,5 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if unknown := set(args.studies) - set(STUDIES):
         parser.error(f"unknown study {unknown.pop()!r}; choose from {', '.join(STUDIES)}")
-    for study in args.studies:
-        run(study, args.out / study)
+    if failed := [folder for study in args.studies for folder in run(study, args.out / study)]:
+        parser.exit(1, f"{len(failed)} runs failed. The reports say why.\n")

@@ -40,7 +40,7 @@ def test_train_then_eval_prints_json_alone_and_progress_on_stderr(capsys, tmp_pa
         False,
         50,
     )
-    assert main(["eval", "a run", "--episodes", "7", "--json"]) == 0
+    assert main(["eval", "a run", "--episodes", "7e0", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["episodes"] == 7
 
 
@@ -51,6 +51,8 @@ def test_train_then_eval_prints_json_alone_and_progress_on_stderr(capsys, tmp_pa
         ("train --env MiniGrid-Fetch-5x5-N2-v0", "mission text"),
         ("train --setup imarl", "Did you mean 'immarl'?"),
         ("train --setup mine=nowhere:factory", "cannot import"),
+        ("train --setup mine=math:pi", "must be a function"),
+        ("train --setup mine=operator:is_", "must return a policy"),
         ("train --setup standard --fixed-price 0.1", "pays nothing"),
         ("train --frames 0", "frames cannot be 0"),
         ("train --frames 1.5", "frames cannot be 1.5"),

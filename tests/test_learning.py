@@ -114,7 +114,7 @@ def test_two_learners_buy_from_the_one_of_two_explorers_that_knows(seed):
     )
     assert step[knows.inquiry].all() and not step[blind.inquiry].any()
     assert step["next", "agents", "reward"].mean() > 0.95
-    means = imrl.evaluate(policy, env, episodes=100, keys=both)
+    means = imrl.evaluate(policy, env, episodes=100)
     assert means["eq"] == 1 and means["return"] > 0.9
 
 

@@ -164,3 +164,14 @@ def test_missing_and_mis_shaped_keys_are_named():
         InformationMarket()(batch)
     with pytest.raises(ImrlError, match="consecutive steps"):
         InformationMetrics()(batch.rename(None))
+
+
+def test_totals_start_anew_when_a_collector_resets_between_batches():
+    collector = Collector(
+        make_env("MiniGrid-Empty-8x8-v0", 2),
+        frames_per_batch=8,
+        total_frames=24,
+        reset_at_each_iter=True,
+        postproc=Compose(InformationMarket(), InformationMetrics()),
+    )
+    assert [batch["next", "episode", "steps"].max() for batch in collector] == [4, 4, 4]

@@ -243,3 +243,15 @@ def test_bad_actions_are_refused(action):
     env = make_env("MiniGrid-Empty-5x5-v0", 2)
     with pytest.raises(ImrlError, match="'action'"):
         env.step(env.reset().set("action", torch.tensor(action)))
+
+
+def test_what_a_policy_carries_between_steps_is_kept():
+    def count(step):
+        return step.update(
+            {"seen": step.get("seen", 0) + torch.ones(2), "action": torch.zeros(2).long()}
+        )
+
+    steps = make_env("MiniGrid-Empty-5x5-v0", 2).rollout(
+        4, count, break_when_any_done=False, trust_policy=True
+    )
+    assert steps["seen"][0].tolist() == [1, 2, 3, 4]

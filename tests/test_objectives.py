@@ -238,3 +238,25 @@ def test_no_step_is_taken_on_a_non_finite_loss():
     with pytest.raises(NonFiniteLoss):
         imrl.PPOUpdate(loss)(batch)
     torch.testing.assert_close(loss.actor_network.state_dict(), before)
+
+
+def test_a_payment_on_every_step_of_an_endless_task_lowers_no_value():
+    advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()), gamma=0.5, lmbda=0.5)
+    batch = three_steps()
+    batch["next", "learner", "reward"] = batch["next", "reward"] - 0.25
+    assert advantage(batch)["learner", "value_target"].flatten().tolist() == [2.125, 2.5, 3]
+
+
+def test_the_rebate_moves_every_return_by_the_same_amount():
+    advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()), gamma=0.5, lmbda=1)
+    batch = three_steps(done=1, terminated=1)[:2]
+    batch["next", "learner", "reward"] = torch.tensor([[0.7], [1.0]])
+    moved = advantage(batch)["learner", "value_target"].flatten() - torch.tensor([1.2, 1.0])
+    assert moved.tolist() == pytest.approx([0.2, 0.2])
+
+
+def test_a_gate_that_the_loss_could_not_train_is_refused():
+    with pytest.raises(imrl.ImrlError, match="could never learn"):
+        game(gate=TensorDictModule(nn.Linear(1, 1), ["price"], ["inquiry"]))
+    with pytest.raises(imrl.ImrlError, match="same Keys"):
+        game(gate=imrl.InquiryGate(MLP(3, 1), keys=imrl.Keys(inquiry="ask")))

@@ -9,6 +9,7 @@ import pytest
 
 import imrl
 from imrl.cli import main
+from imrl.studies.runs import _smoothed
 from imrl.studies.statistics import difference, estimate
 
 
@@ -29,18 +30,18 @@ def write_run(folder, setup, seed, final, returns=(0.5, 1.0), env="task", **sett
 
 
 def test_the_table_and_curves_match_a_worked_example(tmp_path):
-    write_run(tmp_path, "standard", 0, 0.4, [0.0, 0.2, 0.4, 0.4, 0.5])
+    write_run(tmp_path, "standard", 0, 0.4, [0.0, 0.2, 0.4, 0.0, 0.9])  # a lucky last row
     write_run(tmp_path, "standard", 1, 0.6, [1.0, 0.2, 0.4, 0.4, 0.5])  # a lucky first row
     write_run(tmp_path, "dqn", 0, 0.9, [0.1, 0.9, 1.0, 1.0, 1.0])
-    write_run(tmp_path, "dqn", 1, 1.0, [None, 0.5, 0.5, 1.0, 1.0])
+    write_run(tmp_path, "dqn", 1, 1.0, [None, 0.5, 1.0, 1.0, 1.0])
     report = imrl.report(tmp_path)
     standard, dqn = report.table.to_dict("records")
     assert [standard[f"return{end}"] for end in ("", "_low", "_high")] == [0.5, 0.4, 0.6]
     assert (standard["frames_to_threshold"], standard["reached"]) == (math.inf, 0)
-    assert (dqn["frames_to_threshold"], dqn["reached"]) == (300, 2)
-    assert (dqn["return_gain"], dqn["area"], dqn["area_gain"]) == pytest.approx((0.45, 0.75, 0.35))
+    assert (dqn["frames_to_threshold"], dqn["reached"]) == (250, 2)
+    assert (dqn["return_gain"], dqn["area"], dqn["area_gain"]) == pytest.approx((0.45, 0.8, 0.4))
     line = report.figures["return_by_frames"].axes[0].lines[0].get_xydata()
-    assert line[[0, -1]].tolist() == [[100, 0.5], [500, 0.5]]
+    assert line[[0, -1]].tolist() == [[100, 0.5], [500, 0.7]]
     assert imrl.report(tmp_path, versus="dqn").table["return_gain"][0] == pytest.approx(-0.45)
 
 
@@ -66,6 +67,19 @@ def test_runs_with_other_settings_or_a_repeated_seed_are_not_pooled(tmp_path):
         "random inquiry_rate=0.1": 1,
     }
     assert len(report.missing) == 1 and "same settings and seed" in report.missing[0]
+
+
+def test_setups_that_ran_under_other_settings_say_so(tmp_path):
+    ours = {"format_version": 1, "preset": "default", "frames": 1_000_000, "gamma": 0.9}
+    write_run(tmp_path, "standard", 0, 0.5, **ours)
+    write_run(tmp_path, "mine=a:b", 0, 0.5, **ours, lr=0.1)
+    write_run(tmp_path, "dqn", 0, 0.5, buffer=100)
+    assert imrl.report(tmp_path).table["setup"].tolist() == ["standard", "dqn", "mine lr=0.1"]
+
+
+def test_rows_of_few_episodes_are_pooled_with_the_ones_before():
+    smoothed = _smoothed(np.array([2, 102, 103, 400]), np.array([1, 0, 1, 0.5]))
+    assert np.isnan(smoothed[0]) and smoothed[1:] == pytest.approx([0, 0.01, 0.5])
 
 
 def test_an_unfinished_study_is_reported_with_what_is_missing(tmp_path, capsys):

@@ -74,6 +74,7 @@ def test_shards_split_a_study_and_running_it_again_skips_or_extends(study):
         imrl.sweep(**study, lr=0.1)
     imrl.sweep(**study | {"frames": 2048}, shard=(0, 4))
     assert sorted(imrl.load(folder, allow_import=True).frames for folder in first) == [1024, 2048]
+    assert len(imrl.report(study["out"]).missing) == 3
 
 
 def flags(study):

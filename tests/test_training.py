@@ -134,7 +134,13 @@ def test_the_learning_rate_falls_over_the_second_half_and_stretches_with_the_run
     assert [config.learning_rate(at) for at in (0, 500, 750, 1000)] == [1, 1, 0.5, 0]
     assert config.extended(4000).learning_rate(3000) == 0.5
     with pytest.raises(ImrlError, match="learn nothing"):
-        Config(frames=1000, anneal_end=2000).extended(4000)
+        Config(frames=1000, anneal_end=500)
+
+
+def test_a_short_run_still_comes_to_pay():
+    assert (Config(frames=1000).warmup, Config(frames=1000).ramp) == (250, 100)
+    assert Config(frames=1000).replace(frames=10**7).warmup == Config().warmup
+    assert Config(frames=1000, warmup=7).warmup == 7
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,10 @@ from imrl.keys import read, shaped
 
 MAX_LEVELS = 100_000
 
+_REWRITTEN = {"observation", "state", "action", "done", "terminated", "truncated"}
+_PLAIN = {"collector", "action_log_prob", "message", "inquiry", "inquiry_log_prob", "inquiry_noise"}
+_PLAIN |= {"price", "price_charge", "price_sample", "price_log_prob"}
+
 _announced: set[str] = set()
 
 
@@ -118,11 +122,17 @@ class MiniGridBatch(EnvBase):
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """What collectors call. TorchRL's general version costs several times the step itself."""
+        carried = {key: value for key, value in tensordict.items() if key not in _REWRITTEN}
+        if not carried.keys() <= _PLAIN:  # perhaps a policy's memory, which TorchRL must reset
+            return super().step_and_maybe_reset(tensordict)
         after = self._step(tensordict)
         ended = np.flatnonzero(after.get("done").numpy(force=True))
         if len(ended):
             self.engine.restart(ended, fresh=False)
-        return tensordict.set("next", after), self.present()
+        following = self.present()
+        for key, value in carried.items():
+            following.set(key, value)
+        return tensordict.set("next", after), following
 
     def present(self) -> TensorDictBase:
         """The environments as they stand, ready for a policy."""

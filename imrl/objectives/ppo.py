@@ -20,7 +20,7 @@ from imrl.keys import Keys, key_sets, read
 from imrl.modules import Choice, MosaicCritic
 from imrl.nn.arrays import array
 from imrl.objectives.advantage import MosaicAdvantage
-from imrl.objectives.replay import replay, replayed_modules
+from imrl.objectives.replay import replay, replayed_modules, require_keys
 
 
 class MosaicPPOLoss(ClipPPOLoss):
@@ -88,6 +88,7 @@ class MosaicPPOLoss(ClipPPOLoss):
             functional=False,
         )
         self.sets = critic_network.sets if keys is None else key_sets(keys)
+        require_keys(actor_network, self.sets)
         self.gate_bonus_coeff, self.trust_region = gate_bonus_coeff, trust_region
         self.message_advantage = message_advantage
         self.advantage = MosaicAdvantage(
@@ -106,6 +107,11 @@ class MosaicPPOLoss(ClipPPOLoss):
         policy, critic = self.actor_network, self.critic_network
         needed = [*policy.in_keys, *policy.out_keys, *critic.in_keys, *self.advantage.out_keys]
         return list(dict.fromkeys(needed))
+
+    @property
+    def out_keys(self) -> list[NestedKey]:
+        """The outputs that every policy has. The others depend on its modules."""
+        return ["loss_critic", "loss_objective", "loss_entropy", "entropy", "kl_approx"]
 
     def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
         explorers = self.tensor_keys.explorer_reward

@@ -6,7 +6,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase, TensorDictSequential
 
 from imrl.errors import ImrlError
-from imrl.keys import read
+from imrl.keys import Keys, read
 from imrl.modules import Choice, MosaicModule
 
 
@@ -28,7 +28,26 @@ def replayed_modules(
         if samples or not any(key in decisions for key in module.out_keys):
             modules.append(module)
             recomputed.update(module.out_keys)
+    trained = {parameter for module in modules for parameter in module.parameters()}
+    if any(each.requires_grad and each not in trained for each in policy.parameters()):
+        raise ImrlError(
+            "a module with weights writes a price, an inquiry or an action, but samples nothing, "
+            "so it could never learn. Give its network to InformationValue, InquiryGate or "
+            "MosaicActor, use a ProbabilisticActor, or freeze it."
+        )
     return modules
+
+
+def require_keys(policy: TensorDictModuleBase, sets: Collection[Keys]) -> None:
+    """Refuse a policy whose price or gate the loss would mistake for something else."""
+    known = {(each.price, each.inquiry, each.message) for each in sets}
+    for module in _leaves(policy):
+        keys = getattr(module, "keys", None)
+        if isinstance(keys, Keys) and (keys.price, keys.inquiry, keys.message) not in known:
+            raise ImrlError(
+                f"{type(module).__name__} has {keys}, which the loss does not. "
+                "Give MosaicCritic the same Keys as the policy."
+            )
 
 
 def replay(module: TensorDictModuleBase, tensordict: TensorDictBase) -> Choice | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from imrl.config import BOOKKEEPING, DEFAULTS, SETUPS, Config
+from imrl.config import DEFAULTS, MOVABLE, SETUPS, Config
 from imrl.errors import ImrlError, suggestion
 from imrl.training.folder import RunFolder, safe_name
 
@@ -81,25 +81,30 @@ def lay_out(configs: list[Config]) -> None:
     """
     root = Path(str(configs[0].out)).parents[2]
     with FileLock(root / ".study.lock"):  # the shards of a job array all do this at once
-        new = []
+        changes: list[tuple[RunFolder, Config, str | None]] = []
         for config in configs:
             folder = RunFolder(str(config.out))
-            if folder.config.exists():
-                _require_same(folder, config)
-            else:
+            if not folder.config.exists():
                 folder.require_unused()
-                new.append((folder, config))
-        for folder, config in new:
-            folder.write_config(config)
+                changes.append((folder, config, None))
+                continue
+            stored, run_id = folder.read_config()
+            longer = stored.extended(max(stored.frames, config.frames))
+            _require_same(folder, longer, config)
+            if longer.frames > stored.frames:
+                changes.append((folder, longer, run_id))
+        for folder, config, known_id in changes:
+            with folder.locked():
+                folder.write_config(config, known_id)
 
 
-def _require_same(folder: RunFolder, wanted: Config) -> None:
-    stored = folder.read_config()[0]
-    stored = stored.extended(max(stored.frames, wanted.frames))
-    start, end = wanted.anneal
-    wanted = wanted.replace(anneal_start=start, anneal_end=end)
+def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
+    # A study may have moved, and the schedules that follow from the length stay as they began.
+    derived = {"warmup", "ramp", "anneal_start", "anneal_end"} - wanted.model_fields_set
     for name, value in wanted:
-        if name not in BOOKKEEPING and value != getattr(stored, name):
+        if name not in {"out", "wandb_group", *MOVABLE, *derived} and value != getattr(
+            stored, name
+        ):
             raise ImrlError(
                 f"{folder.path} holds a run with {name}={getattr(stored, name)}, not {value}. "
                 "Give the study another folder."

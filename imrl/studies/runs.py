@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from imrl.config import BOOKKEEPING, DEFAULTS, PAPER
+from imrl.config import BOOKKEEPING, DEFAULTS, Config
 from imrl.errors import ImrlError
 from imrl.training.folder import RunFolder, read_json, require_known_format
 
 FINALS = ("return", "net_return", "paid", "inquiries", "eq", "voi", "voi_defined")
 CURVES = ("return", "voi", "eq", "price")
+WINDOW = 100  # episodes, as in the paper
 _NOT_A_VARIANT = BOOKKEEPING | {"env", "setup", "seed", "format_version", "run_id"}
 
 
@@ -27,6 +28,7 @@ class Record:
     setup: str
     seed: int
     settings: dict[str, Any]
+    variant: dict[str, str]
     final: dict[str, float] | None
     curves: dict[str, np.ndarray]
 
@@ -41,7 +43,7 @@ def find_runs(
         folder = RunFolder(path)
         try:
             records.append(_read(folder, rows))
-        except (ImrlError, OSError, ValueError, TypeError, AttributeError) as error:
+        except (ImrlError, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             missing.append(f"{path}: left out: {error}")
             continue
         if records[-1].final is None:
@@ -85,8 +87,30 @@ def _read(folder: RunFolder, rows: str) -> Record:
     }
     if not (np.diff(curves["frames"], prepend=0) >= 0).all():
         raise ImrlError("every row of metrics.jsonl needs 'frames', in rising order.")
+    if rows == "train" and logged and "train/episodes" in logged[0]:
+        curves["return"] = _smoothed(curves["episodes"], curves["return"])
     setup = _split_setup(settings)[0]
-    return Record(folder.path, settings["env"], setup, settings["seed"], settings, final, curves)
+    return Record(
+        folder.path,
+        settings["env"],
+        setup,
+        settings["seed"],
+        settings,
+        _variant(settings),
+        final,
+        curves,
+    )
+
+
+def _smoothed(episodes: np.ndarray, returns: np.ndarray) -> np.ndarray:
+    """Each row's return over its last `WINDOW` episodes or more.
+
+    A row may hold only a few, and the first to end in a round of long episodes are the lucky ones.
+    """
+    counts, window = np.diff(episodes, prepend=0), max(1, min(WINDOW, episodes[-1]))
+    totals, spans = np.cumsum(np.nan_to_num(returns) * counts), np.maximum(counts, window)
+    before = np.interp(episodes - spans, np.append(0, episodes), np.append(0, totals))
+    return np.where(episodes >= window, (totals - before) / spans, np.nan)
 
 
 def _status(folder: RunFolder, record: Record) -> str:
@@ -100,11 +124,18 @@ def _status(folder: RunFolder, record: Record) -> str:
 def _name_variants(records: list[Record]) -> None:
     """Add to each setup's name the settings that tell it from the others on its task.
 
-    Runs that differ in a setting are thus never pooled as seeds.
+    Runs that differ in a setting are thus never pooled as seeds, nor compared as if alike. Another
+    algorithm's settings are its own, so they are held only against each other.
     """
-    groups = defaultdict(list)
+    groups, factories = defaultdict(list), defaultdict(set)
     for record in records:
-        groups[record.env, record.setup].append((record, _variant(record.settings)))
+        factories[record.setup].add(_split_setup(record.settings)[1])
+    for record in records:
+        variant = dict(record.variant)
+        if len(factories[record.setup]) > 1:
+            variant["factory"] = _split_setup(record.settings)[1]
+        ours = "format_version" in record.settings
+        groups[record.env, None if ours else record.setup].append((record, variant))
     for group in groups.values():
         variants = {frozenset(variant.items()) for _, variant in group}
         counts = Counter(item for variant in variants for item in variant)
@@ -122,14 +153,16 @@ def _name_variants(records: list[Record]) -> None:
 
 def _variant(settings: dict[str, Any]) -> dict[str, str]:
     """The settings that were chosen, and do not follow from the defaults or from one another."""
-    implied = DEFAULTS.model_dump() | (PAPER if settings.get("preset") == "paper" else {})
+    basis = ("preset", "frames") if "format_version" in settings else ()
+    implied = Config(**{name: settings[name] for name in basis}).model_dump()
     end = settings.get("anneal_end") or 0
-    implied |= {"preset": "default", "anneal_end": settings.get("frames"), "anneal_start": end // 2}
+    implied |= {"preset": "default", "frames": DEFAULTS.frames}
+    implied |= {"anneal_end": settings.get("frames"), "anneal_start": end // 2}
     return {
         name: str(value)
         for name, value in settings.items()
         if name not in _NOT_A_VARIANT and (name not in implied or value != implied[name])
-    } | ({"factory": factory} if (factory := _split_setup(settings)[1]) else {})
+    }
 
 
 def _split_setup(settings: dict[str, Any]) -> tuple[str, str]:

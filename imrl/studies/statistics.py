@@ -1,5 +1,6 @@
 """Statistics over seeds. Intervals are 95% percentile bootstraps, and need two seeds."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -53,7 +54,8 @@ def _resampled(
 
 def _interval(resampled: np.ndarray) -> np.ndarray:
     # A choice among the values, since some may be infinite.
-    return np.quantile(resampled, [0.025, 0.975], axis=0, method="closest_observation")
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # all undefined
+        return np.nanquantile(resampled, [0.025, 0.975], axis=0, method="closest_observation")
 
 
 def estimate(
@@ -84,7 +86,9 @@ def frames_to(record: Record, threshold: float) -> float:
     One row would not do: the first episodes to end are the lucky ones.
     """
     frames, returns = _defined(record, "frames", "return")
-    held = (frames[row] for row in range(len(frames)) if returns[row : row + 3].min() >= threshold)
+    held = (
+        frames[row] for row in range(len(frames) - 2) if returns[row : row + 3].min() >= threshold
+    )
     return next(held, np.inf)
 
 
@@ -103,19 +107,20 @@ def _defined(record: Record, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
 def curve(runs: list[Record], x: str, y: str) -> tuple[np.ndarray, ...] | None:
     """`y` against `x`: a grid, the mean over seeds, and its interval.
 
-    It spans what all the runs cover, so that no seed drops in or out along it. VoI is drawn only
-    where every seed defines it, for the same reason. Finished runs are used if there are any.
+    It ends where half of the runs have. A run that ends sooner keeps its last value, since dropping
+    it would flatter the rest. VoI is drawn where at least half of the seeds define it. Finished
+    runs are used if there are any.
     """
     runs = [run for run in runs if run.final] or runs
     series = [pair for run in runs if len((pair := _defined(run, x, y))[0])]
     if not series:
         return None
-    start, end = max(1, *(xs[0] for xs, _ in series)), min(xs[-1] for xs, _ in series)
+    start, end = max(1, *(xs[0] for xs, _ in series)), np.median([xs[-1] for xs, _ in series])
     if end < start:
         return None
     grid = (np.geomspace if x == "episodes" else np.linspace)(start, end, GRID)
     values = np.array([np.interp(grid, xs, ys) for xs, ys in series])
-    values[:, np.isnan(values).any(0)] = np.nan
+    values[:, np.isnan(values).mean(0) > 0.5] = np.nan
     return None if np.isnan(values).all() else (grid, *estimate(values))
 
 

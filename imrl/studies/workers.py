@@ -16,7 +16,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from imrl.config import Config
+from imrl.config import MOVABLE, Config
 from imrl.errors import ImrlError, Interrupted
 from imrl.training.folder import RunFolder
 
@@ -28,7 +28,7 @@ RETRIES = 3  # after the loss of a Ray worker
 
 def run_one(config: Config, patience: float = 0) -> str | None:
     """Start or resume one run of a study. Returns its error, if any."""
-    from imrl.training.loop import MOVABLE, train
+    from imrl.training.loop import train
 
     folder = RunFolder(str(config.out))
     try:
@@ -96,10 +96,17 @@ def on_ray(configs: list[Config], address: str, root: Path) -> Generator[Ended, 
         raise ImrlError(f"cannot reach Ray at {address}: {error}") from error
     running = {}
     try:
-        require_shared(root)
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        require_shared(root, nodes)
         task = ray.remote(max_calls=1, max_retries=RETRIES)(run_one)
         for config in configs:
             needs = {"num_cpus": config.threads, "num_gpus": int(config.device != "cpu")}
+            if not any(
+                node["Resources"].get("CPU", 0) >= needs["num_cpus"]
+                and node["Resources"].get("GPU", 0) >= needs["num_gpus"]
+                for node in nodes
+            ):
+                raise ImrlError(f"no node of the Ray cluster has what one run needs: {needs}.")
             running[task.options(**needs).remote(config, 60)] = config
         while running:
             ended: Ended = []
@@ -117,7 +124,7 @@ def on_ray(configs: list[Config], address: str, root: Path) -> Generator[Ended, 
             ray.shutdown()
 
 
-def require_shared(root: Path) -> None:
+def require_shared(root: Path, nodes: list[dict[str, Any]]) -> None:
     """Check that every node of the cluster reads and writes the same `root` as this machine."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -127,7 +134,6 @@ def require_shared(root: Path) -> None:
             (note / name).touch()
 
     with tempfile.TemporaryDirectory(prefix=".probe-", dir=root) as note:
-        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         probe = ray.remote(num_cpus=0)(answer)
         ray.get([
             probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False))

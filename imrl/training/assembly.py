@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -53,7 +54,10 @@ def make_policy(
     Given a `gate`, it is `immarl` with that gate: the usual body of a factory of your own.
     """
     if gate is None and config.factory:
-        return load_factory(config.factory)(config, env)
+        policy = load_factory(config.factory)(config.replace(setup="immarl"), env)
+        if not isinstance(policy, TensorDictModuleBase):
+            raise ImrlError(f"{config.factory} must return a policy, not {type(policy).__name__}.")
+        return policy
     setup = config.setup if gate is None else "immarl"
     informed = setup != "standard"
     received = config.message_size + 1 if informed else 0
@@ -89,9 +93,18 @@ def _make_price(config: Config, env: MiniGridBatch) -> TensorDictModuleBase:
 def load_factory(name: str) -> Callable[[Config, MiniGridBatch], TensorDictSequential]:
     """Import `package.module:factory`."""
     try:
-        return pkgutil.resolve_name(name)
+        factory = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ImrlError(f"cannot import the setup {name!r}: {error}") from error
+    if not callable(factory):
+        raise ImrlError(f"the setup {name!r} must be a function of a config and an environment.")
+    return factory
+
+
+def forked_streams() -> AbstractContextManager[None]:
+    """A context that puts PyTorch's random streams back as it found them, and wakes no GPU."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return torch.random.fork_rng(devices)
 
 
 def open_env(config: Config, num_envs: int, seed: int) -> MiniGridBatch:

@@ -13,8 +13,8 @@ from imrl.config import DEFAULTS, Config
 from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, key_sets, read
 from imrl.metrics import summarise
-from imrl.modules import execution_mode
-from imrl.training.assembly import open_env
+from imrl.modules import MessageMask, MosaicActor, execution_mode
+from imrl.training.assembly import forked_streams, open_env
 from imrl.training.run import Run, load
 from imrl.transforms.metrics import step_totals
 
@@ -27,7 +27,7 @@ def evaluate(
     *,
     episodes: int = DEFAULTS.final_episodes,
     seed: int = 0,
-    keys: Keys | Sequence[Keys] = KEYS,
+    keys: Keys | Sequence[Keys] | None = None,
 ) -> dict[str, Any]:
     """Means over `episodes` episodes in execution mode, under the keys of `summary.json`.
 
@@ -38,11 +38,13 @@ def evaluate(
         env: needed with a live policy. It is reset, so do not pass one that a collector is using.
             By default, the run's task, on levels that training did not draw.
         seed: seeds the sampled actions, and the default `env`. PyTorch's own stream is untouched.
+        keys: by default, those of the policy's `MosaicActor` or `MessageMask`.
     """
     try:
-        Config(final_episodes=episodes, seed=seed)
+        checked = Config(final_episodes=episodes, seed=seed)
     except ImrlError as error:
         raise ImrlError(str(error).replace("final_", "")) from None
+    episodes, seed = checked.final_episodes, checked.seed
     if isinstance(subject, str | os.PathLike):
         subject = load(subject)
     if isinstance(subject, Run):
@@ -52,12 +54,13 @@ def evaluate(
     if env is None:
         raise ImrlError("to evaluate a live policy, pass an environment too.")
 
+    if keys is None:
+        masks = (each for each in subject.modules() if isinstance(each, MosaicActor | MessageMask))
+        keys = next((each.sets or each.keys for each in masks), KEYS)
     sets, size, finished = key_sets(keys), env.batch_size.numel(), []
     with (
         torch.no_grad(),
-        torch.random.fork_rng(
-            devices=[env.device] if env.device and env.device.type == "cuda" else []
-        ),
+        forked_streams(),
         execution_mode(),
         set_exploration_type(ExplorationType.RANDOM),  # for TorchRL's stock actors
     ):

@@ -12,18 +12,16 @@ import torch
 from torchrl.checkpoint import StopOnSignal
 from tqdm import tqdm
 
-from imrl.config import Config
+from imrl.config import MOVABLE, Config
 from imrl.errors import ImrlError, Interrupted
 from imrl.objectives.update import NonFiniteLoss
+from imrl.training.assembly import forked_streams
 from imrl.training.checkpoint import read_checkpoint, write_checkpoint
 from imrl.training.evaluation import evaluate, evaluation_env
 from imrl.training.folder import RunFolder, write_json
 from imrl.training.run import Run, require_trust
 from imrl.training.tracking import Tracker
 from imrl.training.trainer import Trainer
-
-# What a resumed run may change, besides its length.
-MOVABLE = frozenset({"device", "threads", "wandb"})
 
 
 def train(
@@ -65,8 +63,7 @@ def train(
         raise ImrlError(f"a resumed run keeps its settings. Leave out: {', '.join(sorted(fixed))}.")
     with folder.locked():
         stored, run_id = folder.read_config()
-        longer = stored.extended(settings.pop("frames", stored.frames))
-        config = longer.replace(**settings)
+        config = stored.extended(settings.pop("frames", stored.frames)).replace(**settings)
         with _isolated(config):
             trainer = Trainer(config)
             if folder.checkpoint.exists() or folder.read_rows() or folder.summary.exists():
@@ -75,7 +72,7 @@ def train(
                 folder.drop_rows_after(trainer.frames)
             else:
                 write_checkpoint(folder, trainer.state_dict())
-            folder.write_config(longer, run_id)
+            folder.write_config(config, run_id)
             folder.error.unlink(missing_ok=True)
             return _run(trainer, folder, progress)
 
@@ -86,7 +83,7 @@ def _isolated(config: Config) -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(config.threads)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with forked_streams():
             yield
     finally:
         torch.set_num_threads(threads)
@@ -139,7 +136,7 @@ def _run(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
         write_checkpoint(folder, trainer.state_dict())
         raise NonFiniteLoss(
             f"after frame {trainer.frames}, {error} The last good weights are in "
-            f"{folder.checkpoint}. A lower learning rate may help."
+            f"{folder.checkpoint}. A new run with a lower --lr may do better."
         ) from None
     finally:
         tracker.finish(failed=trainer.frames < config.frames)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from tensordict.nn import TensorDictSequential
 
 from imrl.config import Config
 from imrl.errors import ImrlError
-from imrl.training.assembly import make_policy, open_env
+from imrl.training.assembly import forked_streams, make_policy, open_env
 from imrl.training.checkpoint import read_checkpoint
 from imrl.training.folder import RunFolder
 
@@ -37,7 +36,7 @@ def load(folder: str | os.PathLike[str], *, allow_import: bool = False) -> Run:
     files = RunFolder(folder)
     config = files.read_config()[0].replace(device="cpu")
     require_trust(config, allow_import)
-    with torch.random.fork_rng(devices=[]):
+    with forked_streams():
         policy = make_policy(config, open_env(config, 1, 0))
     with read_checkpoint(files) as state:
         policy.load_state_dict(state["policy"])

@@ -41,6 +41,7 @@ class InformationMetrics(Transform):
         super().__init__(in_keys=[sets[0].reward], out_keys=[(out_key, name) for name in FIELDS])
         self.sets, self.keys, self.out_key = sets, sets[0], out_key
         self.carried = torch.zeros((), dtype=torch.float64)
+        self.trajectory = torch.tensor(-1)
 
     def _added(self, tensordict: TensorDictBase, after: TensorDictBase) -> Tensor:
         read(after, (self.keys.learner, "reward"), _NEEDS_MARKET)
@@ -62,7 +63,14 @@ class InformationMetrics(Transform):
         added = self._added(tensordict, after).double().movedim(time, 0)
         done = read(after, "done").movedim(time, 0)
         done = (done if self.keys.group is None else done.unsqueeze(-2)).expand_as(added)
-        sums = added.cumsum(0) + self.carried.to(added.device)
+        carried = self.carried.to(added.device)
+        if (ids := tensordict.get(("collector", "traj_ids"), None)) is not None:
+            # A collector can reset an environment between batches with no episode's end.
+            ids = ids.movedim(time, 0).reshape(
+                *added.shape[: time + 1], *[1] * (added.ndim - time - 1)
+            )
+            carried, self.trajectory = carried * (ids[0] == self.trajectory), ids[-1].clone()
+        sums = added.cumsum(0) + carried
         # An episode's total is the running sum less its value at the last episode's end.
         clock = torch.arange(1, len(sums) + 1, device=sums.device).view(-1, *[1] * (sums.ndim - 1))
         ends = torch.cat([torch.zeros_like(sums[:1]), sums]).gather(0, (clock * done).cummax(0)[0])
