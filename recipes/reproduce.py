@@ -65,7 +65,7 @@ def long(sweep):
 
 
 def preset(sweep):
-    sweep("", envs=[*PAPER_TASKS, MEMORY["envs"]], setups="immarl", seeds=2, preset="paper")
+    sweep("", envs=[*PAPER_TASKS, MEMORY["envs"]], setups="immarl", seeds=1, preset="paper")
 
 
 def ablations(sweep):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 IMRL = [sys.executable, "-m", "imrl"]
 PEER = [sys.executable, str(Path(__file__).with_name("peers.py"))]
-LIMIT = 25  # seconds; a slower run counts as never
+LIMIT = 20  # seconds; a slower run counts as never
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def launched(*command, stderr=subprocess.DEVNULL):
             process.kill()
 
 
-def seconds_to_return(side, env_id, seed, *more):
+def seconds_to_return(side, env_id, seed):
     """Until a row of about 20,000 frames, with 64 episodes or more, has a mean return of 0.9."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as out:
         if side == "imrl":
@@ -46,7 +46,7 @@ def seconds_to_return(side, env_id, seed, *more):
         else:
             command = [*PEER, env_id, seed, 10**7, out]
         begun, rows = time.perf_counter(), Path(out, "metrics.jsonl")
-        with launched(*command, *more) as process:
+        with launched(*command) as process:
             while (elapsed := time.perf_counter() - begun) < LIMIT:
                 if process.poll() is not None:
                     raise RuntimeError(f"{command} ended early")

@@ -2,7 +2,7 @@
 
 As a script, it trains Stable-Baselines3 and writes rows as `imrl train` does:
 
-    python peers.py ENV SEED FRAMES OUT [SETTINGS_AS_JSON]
+    python peers.py ENV SEED FRAMES OUT
 """
 
 import json
@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 SCHEDULE = {"n_steps": 64, "batch_size": 512, "n_epochs": 3}
 # The quickest to a return of 0.9 of those tried; docs/performance.md lists them.
-BEST = {"learning_rate": 1e-3, "ent_coef": 0.01, "one_hot": True, "activation": "ReLU"}
+BEST = {"learning_rate": 2e-3, "ent_coef": 0.03, "one_hot": True, "activation": "ReLU"}
 
 
 class Pool(VecEnv):
@@ -165,6 +165,6 @@ class Rows(BaseCallback):
 
 
 if __name__ == "__main__":
-    env_id, seed, frames, out, *settings = sys.argv[1:]
-    model = sb3(env_id, seed=int(seed), **BEST | json.loads(settings[0] if settings else "{}"))
+    env_id, seed, frames, out = sys.argv[1:]
+    model = sb3(env_id, seed=int(seed), **BEST)
     model.learn(int(frames), Rows(Path(out, "metrics.jsonl")))

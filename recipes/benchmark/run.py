@@ -1,6 +1,6 @@
 """Time imrl and its peers side by side, interleaved and repeated. Needs the `peers` extra.
 
-    python recipes/benchmark/run.py [PART ...] [--repeats 3] [--seeds 8]
+    python recipes/benchmark/run.py [PART ...] [--repeats 3] [--seeds 8] [--held-out-seeds 4]
 
 Run it on an idle machine. It prints Markdown tables: medians, with the range in brackets.
 """
@@ -68,8 +68,8 @@ def training(args):
     for name, task in TASKS.items():
         standard, immarl, sb3, stock = interleave(
             args.repeats,
-            partial(ours.train_rate, task, 200_000, setup="standard"),
-            partial(ours.train_rate, task, 100_000, setup="immarl"),
+            partial(ours.train_rate, task, 150_000, setup="standard"),
+            partial(ours.train_rate, task, 150_000, setup="immarl"),
             partial(peers.sb3_rate, task, threads, 61_440),
             partial(peers.torchrl_rate, task, stock_threads),
         )
@@ -87,7 +87,7 @@ def learning(args):
     for name, task in TASKS.items():
         pairs = [
             [launches.seconds_to_return(side, task, seed) for side in ("imrl", "sb3")]
-            for seed in range(args.seeds)
+            for seed in range(args.seeds if name in TUNED else args.held_out_seeds)
         ]
         mine, theirs = zip(*pairs, strict=True)
         ratio = min(median(theirs), launches.LIMIT) / median(mine)
@@ -107,7 +107,7 @@ def interfaces(args):
         "`train` on MiniGrid itself": partial(ours.train_rate, slow),
     }.items():
         row(
-            name, *(rate([measure(min(4096 * size["num_envs"], 24_576), **size)]) for size in sizes)
+            name, *(rate([measure(min(4096 * size["num_envs"], 16_384), **size)]) for size in sizes)
         )
     row("`evaluate`", *(rate([ours.eval_rate(task, size["num_envs"])]) for size in sizes))
     row("recipes/custom_pipeline.py", "", rate([ours.recipe_rate(61_440)]), "")
@@ -147,6 +147,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--held-out-seeds", type=int, default=4)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
