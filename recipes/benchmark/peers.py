@@ -105,7 +105,9 @@ def torchrl_rate(env_id, threads):
     """Stock TorchRL PPO on MiniGrid itself, at the same schedule and width."""
     import minigrid
     from tensordict.nn import TensorDictModule
-    from torchrl import collectors, envs, modules, objectives
+    from torchrl import collectors, envs, logger, modules, objectives
+
+    logger.setLevel("WARNING")
 
     def task():
         images = minigrid.wrappers.ImgObsWrapper(gymnasium.make(env_id))
