@@ -74,10 +74,14 @@ def sweep(
         endings = local(list(pending), workers or max(1, cpu_count() // threads))
     else:
         endings = on_ray(list(pending), ray_address, Path(str(configs[0].out)).parents[2])
+
+    def frames_under_way() -> int:
+        return sum(min(seen(), config.frames) for config, seen in pending.items())
+
     total, settled = len(result.finished) + len(pending), 0
     bar = tqdm(
         total=sum(config.frames for config in pending),
-        initial=sum(min(seen(), config.frames) for config, seen in pending.items()),
+        initial=frames_under_way(),
         unit=" frames",
         unit_scale=True,
         smoothing=0,
@@ -96,8 +100,7 @@ def sweep(
                     folder.error.write_text(error, encoding="utf-8")
             status = f"{len(result.finished)}/{total} runs, {len(result.failed)} failed"
             bar.set_postfix_str(status, refresh=False)
-            frames = sum(min(seen(), config.frames) for config, seen in pending.items())
-            bar.update(settled + frames - bar.n)
+            bar.update(settled + frames_under_way() - bar.n)
     return result
 
 

@@ -70,12 +70,16 @@ class RunFolder:
                 break
         return cls(path)
 
+    @property
+    def resume_command(self) -> str:
+        return f"imrl train --resume {shlex.quote(str(self.path))}"
+
     def require_unused(self) -> None:
         for file in (self.config, self.metrics, self.checkpoint, self.summary):
             if file.exists():
                 raise ImrlError(
                     f"{self.path} already holds a run ({file.name}). Choose another folder, "
-                    f"or go on with: imrl train --resume {shlex.quote(str(self.path))}"
+                    f"or go on with: {self.resume_command}"
                 )
 
     @contextmanager

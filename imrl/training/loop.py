@@ -1,7 +1,6 @@
 """`train`: the loop that logs, evaluates and saves around a `Trainer`."""
 
 import os
-import shlex
 import signal
 import sys
 from collections.abc import Iterator
@@ -127,8 +126,9 @@ def _run(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
                 if stopping or due(config.checkpoint_every):
                     write_checkpoint(folder, trainer.state_dict())
                 if stopping and trainer.frames < config.frames:
-                    again = f"imrl train --resume {shlex.quote(str(folder.path))}"
-                    message = f"stopped at frame {trainer.frames}. Go on with: {again}"
+                    message = (
+                        f"stopped at frame {trainer.frames}. Go on with: {folder.resume_command}"
+                    )
                     raise Interrupted(message, signal.Signals[stopping])
             summary = _summary(folder.read_rows(), trainer)
             write_json(folder.summary, summary)
