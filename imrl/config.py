@@ -1,5 +1,6 @@
 """Every setting of a run. The flags, their help and the components' defaults come from here."""
 
+import inspect
 import os
 import re
 from typing import Annotated, Any, Literal
@@ -49,7 +50,7 @@ class Config(BaseModel):
     )
 
     env: str = "MiniGrid-MemoryS11-v0"
-    """The task: a MiniGrid id."""
+    """The task: a MiniGrid or Gymnasium id, or your own as package.module:factory."""
     setup: str = "immarl"
     """The gate: standard (never), complete (always), random (a coin), immarl (learned, and pays),
     or your own, as name=package.module:factory."""
@@ -64,6 +65,14 @@ class Config(BaseModel):
 
     fixed_price: Weight | None = None
     """Sell every message at this price, in place of a learned one."""
+    budget: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The most that EQ may be in execution mode. A steered fee holds `immarl` to it, and `random`
+    inquires at this rate."""
+    channel_cost: Weight = 0.0
+    """A fixed fee for each inquiry, which the explorer does not earn."""
+    reward_scale: Positive | None = None
+    """The unit of `price_scale` and `price_ceiling`. By default 1 on MiniGrid, and elsewhere the
+    typical size of a reward in random play."""
     price_scale: Positive = 0.01
     """A learned price is this times the softplus of a Gaussian."""
     price_noise: Positive = 0.5
@@ -89,13 +98,19 @@ class Config(BaseModel):
     """Weight of the squared distance between a message and the one collected."""
 
     encoder: Literal["embedding", "cnn"] = "embedding"
-    """How the state is read: embeddings centred on the learner, or the paper's CNN."""
+    """How a MiniGrid state is read: embeddings centred on the learner, or the paper's CNN."""
     small_heads: bool = True
     """Give the price, the gate and the explorer's critic one hidden layer, a quarter as wide."""
     hidden: Width = 64
     """Units in a hidden layer."""
     critic_input: Literal["observation", "state"] = "observation"
     """What the learner's critic sees."""
+    keep_message: bool = False
+    """Let the learner keep the last message that it bought, with its age."""
+    recurrent: bool = False
+    """Give the learner a GRU, trained on sequences of `steps` steps."""
+    share_parameters: bool = True
+    """Let the learners of a group share their networks."""
 
     num_envs: Annotated[int, Field(ge=1, le=MAX_ENVS)] = 64
     """Environments stepped together."""
@@ -176,6 +191,13 @@ class Config(BaseModel):
         frames = settings.get("frames")
         if isinstance(frames, int | float) and 0 < frames < 1_000_000:  # or it might never pay
             settings = {"warmup": int(frames // 4), "ramp": int(frames // 10)} | settings
+        if not isinstance(env := settings.get("env", ""), str):
+            settings["env"] = env_name(env)
+            if is_unnamed(settings["env"]):
+                raise ImrlError(
+                    f"env cannot be {env!r} here. Give an id, a function at the top of a module, "
+                    "or 'package.module:name'. Only train, load and make_env take an object."
+                )
         if isinstance(settings.get("out"), os.PathLike):
             settings["out"] = os.fspath(settings["out"])
         try:
@@ -197,6 +219,10 @@ class Config(BaseModel):
             )
         if self.factory and self.setup_name in SETUPS:
             raise ImrlError(f"the setup name {self.setup_name!r} is taken. Choose another.")
+        if self.setup == "complete" and (self.budget or 1) < 1:
+            raise ImrlError("'complete' always inquires, so it cannot keep a budget under 1.")
+        if self.keep_message and self.dru == "relaxed":
+            raise ImrlError("keep_message needs the binary dru: a relaxed gate half buys.")
         if self.batch > MAX_BATCH:
             raise ImrlError(f"num_envs x steps is {self.batch:,}; the limit is {MAX_BATCH:,}.")
         start, end = self.anneal
@@ -229,6 +255,23 @@ class Config(BaseModel):
         if frames > end:
             start, end = start * frames // end, frames
         return self.replace(frames=frames, anneal_start=start, anneal_end=end)
+
+
+def env_name(env: Any) -> str:
+    """How a run's folder names its environment: as it is imported, or else `<Label>`."""
+    if isinstance(env, str):
+        return env
+    name = getattr(env, "__qualname__", None)
+    if name and "<" not in name and not inspect.ismethod(env):
+        return f"{env.__module__}:{name}"
+    if not isinstance(source := getattr(env, "source", env), str):
+        source = getattr(getattr(source, "spec", None), "id", None) or type(source).__name__
+    return f"<{source}>"
+
+
+def is_unnamed(env: str) -> bool:
+    """Whether `env` is the label of an object, which a folder cannot build again."""
+    return env.startswith("<")
 
 
 def _explain(error: Any) -> str:

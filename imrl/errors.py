@@ -1,7 +1,9 @@
 """The errors that `imrl` raises when it can name the cause."""
 
+import pkgutil
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class ImrlError(ValueError):
@@ -14,6 +16,14 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.signal = signal
+
+
+def imported(name: str, role: str) -> Any:
+    """The object at `package.module:name`, or an error that says what it was wanted as."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ImrlError(f"cannot import the {role} {name!r}: {error}") from error
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

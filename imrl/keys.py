@@ -10,7 +10,7 @@ from torch import Tensor
 
 from imrl.errors import ImrlError
 
-_PER_LEARNER = ("observation", "price", "inquiry", "message", "action", "reward")
+_PER_LEARNER = ("observation", "price", "inquiry", "message", "action", "reward", "fee", "active")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,8 @@ class Keys:
 
     With a `group`, the per-learner keys that are plain strings move under it. Tuples and `state`
     stay as given. `learner` and `explorer` name the entries that hold each side's reward, value
-    and advantage. Several explorers take one `Keys` each.
+    and advantage. `active`, if the environment writes it, is false for a learner that is not
+    playing this step. Several explorers take one `Keys` each.
 
     >>> Keys(group="agents").price
     ('agents', 'price')
@@ -35,6 +36,8 @@ class Keys:
     reward: NestedKey = "reward"
     learner: str = "learner"
     explorer: str = "explorer"
+    fee: NestedKey = "fee"
+    active: NestedKey = "active"
 
     def __post_init__(self) -> None:
         for name in _PER_LEARNER:
@@ -46,6 +49,20 @@ class Keys:
     def charge(self) -> NestedKey:
         """The share of the price that is really charged: 0 in the warm-up, later 1."""
         return beside(self.price, "charge")
+
+    @cached_property
+    def pressure(self) -> NestedKey:
+        """The dual variable of a budget, from which the fee follows."""
+        return beside(self.fee, "pressure")
+
+    @cached_property
+    def kept(self) -> NestedKey:
+        """The last message bought before this step, and its age."""
+        return beside(self.message, "kept")
+
+    def own(self, name: str) -> NestedKey:
+        """The key of something that each learner has."""
+        return name if self.group is None else (self.group, name)
 
     def learners(self, tensordict: TensorDictBase) -> tuple[int, ...]:
         """The shape with one entry per learner: `[*B]`, or `[*B, N]` with a group."""
@@ -60,7 +77,7 @@ KEYS = Keys()
 def key_sets(keys: Keys | Sequence[Keys]) -> tuple[Keys, ...]:
     """One `Keys` per explorer, checked to describe one game."""
     sets = (keys,) if isinstance(keys, Keys) else tuple(keys)
-    for name in ("group", "observation", "action", "reward", "learner"):
+    for name in ("group", "observation", "action", "reward", "learner", "fee", "active"):
         if len({getattr(each, name) for each in sets}) != 1:
             raise ImrlError(f"give one or more Keys, all with the same {name!r}.")
     for name in ("price", "inquiry", "message", "explorer"):
@@ -72,6 +89,11 @@ def key_sets(keys: Keys | Sequence[Keys]) -> tuple[Keys, ...]:
 def beside(key: NestedKey, suffix: str) -> NestedKey:
     """The key of something that belongs to `key`, such as `"price_log_prob"`."""
     return f"{key}_{suffix}" if isinstance(key, str) else (*key[:-1], f"{key[-1]}_{suffix}")
+
+
+def upcoming(key: NestedKey) -> tuple[str, ...]:
+    """`key` under `"next"`."""
+    return ("next", key) if isinstance(key, str) else ("next", *key)
 
 
 def read(tensordict: TensorDictBase, key: NestedKey, hint: str = "") -> Any:

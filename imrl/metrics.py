@@ -1,10 +1,14 @@
 """The paper's two metrics, as pure functions of per-episode totals."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+_TEAM = ("return", "net_return", "paid", "inquiries")
 
 
 def equilibrium_quotient(inquiries: Tensor | ArrayLike, steps: Tensor | ArrayLike) -> Tensor:
@@ -26,18 +30,39 @@ def value_of_information(task_return: Tensor | ArrayLike, paid: Tensor | ArrayLi
     return torch.where((earned > 0) & (spent > 0), earned.log() - spent.log(), torch.nan)
 
 
-def summarise(totals: Tensor) -> dict[str, Any]:
-    """Means over episodes, from one row each of return, paid, inquiries and steps."""
-    task_return, paid, inquiries, steps = totals.double().unbind(-1)
+def per_episode(totals: Tensor) -> dict[str, Tensor]:
+    """The metrics of each row of `totals`, which begins with return, paid, inquiries and steps."""
+    task_return, paid, inquiries, steps = totals[..., :4].double().unbind(-1)
     voi = value_of_information(task_return, paid)
-    columns = {
+    return {
         "return": task_return,
         "net_return": task_return - paid,
         "paid": paid,
         "inquiries": inquiries,
         "eq": equilibrium_quotient(inquiries, steps),
-        "voi": voi[~voi.isnan()],
+        "voi": voi,
         "voi_defined": (~voi.isnan()).double(),
     }
-    means = {name: each.mean().item() if each.numel() else None for name, each in columns.items()}
-    return means | {"episodes": len(totals)}
+
+
+def summarise(totals: Tensor, sellers: Sequence[str] = ()) -> dict[str, Any]:
+    """Means over episodes and learners, from `[episodes, columns]` or `[episodes, N, columns]`.
+
+    The columns are `per_episode`'s, then the inquiries and the revenue of each of `sellers`. A
+    group also gets the sums over its team, and each learner's own means.
+    """
+    played = totals[..., 3] > 0
+    totals = totals[played if totals.ndim == 2 else played.any(1)]
+    metrics = per_episode(totals)
+    if totals.ndim == 3:
+        metrics |= {f"team/{name}": metrics[name].sum(1) for name in _TEAM} | {
+            f"learner_{at}/{name}": metrics[name][:, at]
+            for at in range(totals.shape[1])
+            for name in ("return", "paid", "eq")
+        }
+    for at, name in enumerate(sellers, start=2):
+        metrics[f"{name}/inquiries"] = totals[..., 2 * at].double()
+        metrics[f"{name}/revenue"] = totals[..., 2 * at + 1].double()
+    means = {name: each.nanmean().item() for name, each in metrics.items()}
+    defined = {name: None if math.isnan(mean) else mean for name, mean in means.items()}
+    return defined | {"episodes": len(totals)}

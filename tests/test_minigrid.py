@@ -14,8 +14,8 @@ from minigrid.wrappers import FullyObsWrapper
 from torchrl.envs import EnvBase, check_env_specs
 
 from imrl import ImrlError, make_env
-from imrl.envs import kernels, layouts
-from imrl.envs.tasks import encode_state, is_compiled
+from imrl.envs.grid import kernels, layouts
+from imrl.envs.grid.tasks import encode_state, is_compiled
 
 TASKS = [name for name in gymnasium.registry if name.startswith("MiniGrid") and is_compiled(name)]
 LEFT, RIGHT, FORWARD, PICKUP, DROP, TOGGLE = range(6)
@@ -223,7 +223,7 @@ def test_other_rules_run_on_minigrid_and_say_so_once(caplog):
     ("arguments", "cause"),
     [
         (["MiniGrid-Doorkey-8x8"], "Did you mean 'MiniGrid-DoorKey-8x8-v0'"),
-        (["CartPole-v1"], "not a MiniGrid task"),
+        (["CartPole-v1"], "say what the explorer sees"),
         (["MiniGrid-Fetch-5x5-N2-v0"], "mission text"),
         (["MiniGrid-GoToDoor-5x5-v0"], "mission text"),
         (["BabyAI-GoToLocal-v0"], "mission text"),

@@ -8,14 +8,30 @@ from torch import nn
 from torch.distributions import Bernoulli, Categorical, Normal
 
 from imrl import DRU, ImrlError, make_env
-from imrl.nn import ConvEncoder, GridEncoder, Network, fused
-from imrl.nn.distributions import CategoricalActions, GaussianActions, gaussian_log_prob
+from imrl.nn import (
+    CategoryEncoder,
+    ConvEncoder,
+    GridEncoder,
+    ImageEncoder,
+    Network,
+    VectorEncoder,
+    fused,
+)
+from imrl.nn.distributions import CategoricalActions, GaussianActions, gaussian_score
 
 
 @pytest.fixture(scope="module")
 def played():
     env = make_env("MiniGrid-DoorKey-6x6-v0", 7, 0)
     return env, env.rollout(99, break_when_any_done=False)
+
+
+def assert_scores(score, expected):
+    """A `Score` has the values of the `expected` log-probability and bonus, and their slopes."""
+    for values, slopes, each in zip(score.values, score.slopes, expected, strict=True):
+        (gradient,) = torch.autograd.grad(each.sum(), score.parameters, retain_graph=True)
+        ours = torch.tensor(values).view_as(each), torch.tensor(slopes).view_as(gradient)
+        torch.testing.assert_close(ours, (each, gradient), atol=1e-3, rtol=1e-3)
 
 
 def assert_same_with_gradients(ours, expected, inputs):
@@ -53,7 +69,52 @@ def test_the_encoder_is_a_linear_layer_on_the_one_hot_grid(played):
     encoder, grids = GridEncoder((7, 7, 3), env.objects), steps["observation"].flatten(0, 1)
     known = (grids[..., None, :] == torch.tensor(env.objects)).all(-1)
     one_hot = torch.cat([torch.zeros_like(known[..., :1]), known], -1).flatten(1).float()
-    torch.testing.assert_close(encoder(grids), one_hot @ encoder.weight[1:] + encoder.weight[0])
+    expected = one_hot @ encoder.weight[1:] + encoder.weight[0]
+    assert_same_with_gradients([encoder(grids)], [expected], encoder.weight)
+    torch.testing.assert_close(encoder.double()(grids).float(), expected)  # PyTorch's own path
+
+
+def test_a_grid_that_changed_in_place_is_scanned_again(played):
+    env, steps = played
+    encoder, cells = GridEncoder((7, 7, 3), env.objects), steps["observation"][:, 0].numpy().copy()
+    grids = torch.from_numpy(cells)
+    expected = encoder(steps["observation"][:, 50])
+    assert not torch.equal(encoder(grids), expected)
+    cells[:] = steps["observation"][:, 50].numpy()  # which PyTorch does not notice
+    assert torch.equal(encoder(grids), expected)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_vectors_are_standardised_and_categories_are_one_hot(fused):
+    numbers, categories = 5 + 30 * torch.randn(9, 2, 3), torch.tensor([[0, 2], [1, 0], [1, 1]])
+    z = (numbers.flatten(1) - 5) / 3
+    for encoder, inputs, features in [
+        (
+            VectorEncoder(torch.full((2, 3), 5), torch.full((2, 3), 3), 16),
+            numbers,
+            nn.functional.pad(z / (1 + z.abs() / 10), (0, 1), value=1),
+        ),
+        (
+            CategoryEncoder(torch.tensor([2, 3]), 16),
+            categories,
+            torch.tensor([[1.0, 0, 0, 0, 1], [0, 1, 1, 0, 0], [0, 1, 0, 1, 0]]),
+        ),
+    ]:
+        net = Network(encoder, 2, depth=1, gain=1)
+        net.fusable = fused
+        expected = (features @ encoder.weight).relu() @ net.dense[:32].view(2, 16).T + net.dense[
+            32:
+        ]
+        assert_same_with_gradients([net(inputs)], [expected], list(net.parameters()))
+    with pytest.raises(ImrlError, match="outside its space"):
+        net(torch.tensor([[2, 0]]))
+
+
+@pytest.mark.parametrize("shape", [(12, 20), (12, 20, 3), (3, 12, 20)])
+def test_images_are_read_with_their_channels_at_either_end(shape):
+    encoder = ImageEncoder(shape, torch.tensor(0), torch.tensor(1), 5)
+    assert encoder.layers[0].in_channels == (3 if len(shape) == 3 else 1)
+    assert encoder(torch.zeros(2, 4, *shape, dtype=torch.uint8)).shape == (2, 4, 5)
 
 
 def test_the_centred_encoder_turns_with_the_learner():
@@ -113,7 +174,7 @@ def test_categorical_scores_equal_pytorchs():
     logits, sample = (3 * torch.randn(4, 5, 7)).requires_grad_(), torch.randint(7, (4, 5))
     expected = Categorical(logits=logits)
     ours = CategoricalActions(7).score(logits, sample)
-    assert_same_with_gradients(ours, [expected.log_prob(sample), expected.entropy()], logits)
+    assert_scores(ours, [expected.log_prob(sample), expected.entropy()])
 
 
 def test_categorical_samples_follow_the_logits_and_skip_masked_actions():
@@ -127,10 +188,11 @@ def test_gaussian_scores_equal_pytorchs():
     parameters, sample = torch.rand(6, 4, requires_grad=True), torch.randn(6, 2)
     expected = Normal(parameters[:, :2], parameters[:, 2:].exp())
     expected = [expected.log_prob(sample).sum(-1), expected.entropy().sum(-1)]
-    assert_same_with_gradients(GaussianActions(2).score(parameters, sample), expected, parameters)
+    assert_scores(GaussianActions(2).score(parameters, sample), expected)
     mean, sample = parameters[:, :1], sample[:, :1]
-    expected = Normal(mean, 0.5).log_prob(sample)[:, 0]
-    assert_same_with_gradients([gaussian_log_prob(mean, sample, 0.5)], [expected], parameters)
+    expected = Normal(mean, 0.5)
+    scores = [expected.log_prob(sample), expected.entropy() + 0 * mean]
+    assert_scores(gaussian_score(mean, sample, 0.5), scores)
 
 
 def test_the_binary_dru_is_a_probit_bernoulli():
@@ -143,13 +205,13 @@ def test_the_binary_dru_is_a_probit_bernoulli():
         expected.log_prob(inquiry[:, 0]),
         expected.log_prob(torch.tensor([[0.0], [1]])).mean(0),
     ]
-    assert_same_with_gradients(dru.score(logit, inquiry), scores, logit)
+    assert_scores(dru.score(logit, inquiry), scores)
 
 
 def test_the_binary_dru_stays_finite_far_from_zero():
     logit = torch.tensor([[-1e4], [1e4], [-1e4]], requires_grad=True)
-    total = sum(DRU().score(logit, torch.tensor([[1.0], [0.0], [0.0]]))).sum()
-    assert total.isfinite() and torch.autograd.grad(total, logit)[0].isfinite().all()
+    score = DRU().score(logit, torch.tensor([[1.0], [0.0], [0.0]]))
+    assert math.isfinite(score.values.sum() + score.slopes.sum())
 
 
 def test_the_relaxed_dru_is_a_logistic_in_training_and_a_threshold_in_execution():
@@ -159,5 +221,5 @@ def test_the_relaxed_dru_is_a_logistic_in_training_and_a_threshold_in_execution(
 
 
 def test_each_widths_kernels_are_cached_under_their_own_names():
-    names = {kernel.py_func.__qualname__ for width in (5, 16) for kernel in fused._kernels(width)}
-    assert len(names) == 4
+    kernels = [kernel for width in (5, 16) for kernel in vars(fused._kernels(width)).values()]
+    assert len({kernel.py_func.__qualname__ for kernel in kernels}) == 8

@@ -221,7 +221,7 @@ def test_the_optimiser_equals_pytorchs_adam_with_clipping(max_norm):
         torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5),
     )
     for images in torch.randn(5, 4, 3, 3, 2).permute(0, 1, 4, 2, 3):
-        norm = adam.step([ours(images).square().mean()], 0.01)
+        norm = adam.step(torch.autograd.grad(ours(images).square().mean(), adam.parameters), 0.01)
         reference.zero_grad()
         theirs(images).square().mean().backward()
         assert norm == pytest.approx(

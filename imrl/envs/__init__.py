@@ -1,5 +1,7 @@
-"""Batched MiniGrid tasks as TorchRL environments."""
+"""Tasks as batched TorchRL environments, in which each side has its own view."""
 
-from imrl.envs.batched import MiniGridBatch, make_env
+from imrl.envs.batched import TaskEnv
+from imrl.envs.opening import make_env
+from imrl.envs.task import Task
 
-__all__ = ["MiniGridBatch", "make_env"]
+__all__ = ["Task", "TaskEnv", "make_env"]

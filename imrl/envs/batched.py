@@ -1,146 +1,209 @@
-"""A batch of MiniGrid tasks behind TorchRL's `EnvBase`."""
+"""A batch of one task behind TorchRL's `EnvBase`, whichever engine steps it."""
 
-import logging
-from collections.abc import Iterable
-from itertools import islice
-from numbers import Integral
+import math
+import traceback
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from imrl.config import DEFAULTS, Config
-from imrl.envs.engines import CompiledEngine, Engine, MiniGridEngine
-from imrl.envs.kernels import AGENT
-from imrl.envs.tasks import is_compiled, survey
+from imrl.envs.engine import Engine
+from imrl.envs.grid.engines import CompiledEngine, GridEngine
+from imrl.envs.survey import Scales, Survey
+from imrl.envs.task import Task
+from imrl.envs.views import lenses
 from imrl.errors import ImrlError
-from imrl.keys import read, shaped
+from imrl.keys import read, shaped, upcoming
 
-MAX_LEVELS = 100_000
+Entries = dict[NestedKey, Any]
 
-_REWRITTEN = {"observation", "state", "action", "done", "terminated", "truncated"}
-_PLAIN = {"collector", "action_log_prob", "message", "inquiry", "inquiry_log_prob", "inquiry_noise"}
-_PLAIN |= {"price", "price_charge", "price_sample", "price_log_prob"}
-
-_announced: set[str] = set()
-
-
-def make_env(
-    env_id: str,
-    num_envs: int = DEFAULTS.num_envs,
-    seed: int | None = None,
-    levels: Iterable[int] | None = None,
-    *,
-    compiled: bool = True,
-) -> "MiniGridBatch":
-    """A batched MiniGrid task, with no market attached.
-
-    Args:
-        env_id: a registered MiniGrid id.
-        num_envs: the batch size.
-        seed: seeds the choice of levels and the moving obstacles.
-        levels: play only the layouts of MiniGrid's `reset(seed=level)`.
-        compiled: `False` runs MiniGrid itself, even where the compiled engine has the rules.
-
-    >>> make_env("MiniGrid-DoorKey-8x8-v0", num_envs=4).reset()["observation"].shape
-    torch.Size([4, 7, 7, 3])
-    """
-    num_envs = Config(num_envs=num_envs).num_envs
-    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
-        raise ImrlError(f"seed must be an integer from 0 up, not {seed!r}.")
-    if levels is not None:
-        levels = list(islice(levels, MAX_LEVELS + 1))
-        valid = all(isinstance(level, Integral) and level >= 0 for level in levels)
-        if not valid or not 0 < len(levels) <= MAX_LEVELS:
-            raise ImrlError(f"levels must hold 1 to {MAX_LEVELS:,} integers, none below 0.")
-    objects = survey(env_id)
-    if compiled and not is_compiled(env_id):
-        compiled = False
-        if env_id not in _announced:
-            _announced.add(env_id)
-            logging.getLogger("imrl").warning("%s runs on MiniGrid itself: the slow path.", env_id)
-    engine = (CompiledEngine if compiled else MiniGridEngine)(env_id, num_envs, levels)
-    env = MiniGridBatch(engine, objects)
-    env.set_seed(seed, static_seed=True)
-    return env
+_ENDS = ("done", "terminated", "truncated")
+# What the game's own modules write anew at every step, so that no reset need clear it.
+_RENEWED = tuple("collector price inquiry message fee history".split())
+_RENEWED += ("_log_prob", "_sample", "_charge", "_noise", "_pressure")
 
 
-class MiniGridBatch(EnvBase):
-    """What `make_env` returns.
+class TaskEnv(EnvBase):
+    """What `make_env` returns. It writes each view of its `task`, and nothing else of the source.
 
-    `"observation"` is MiniGrid's image, `"state"` is described by `tasks.encode_state`, and
-    `"action"` is an integer. `objects` lists the task's objects, for a `GridEncoder`.
+    `sets` holds the `Keys` of its explorers. On MiniGrid, `objects` lists the task's objects.
     """
 
-    def __init__(self, engine: Engine, objects: tuple[tuple[int, int, int], ...]) -> None:
-        count = len(engine.grids)
-        super().__init__(batch_size=[count])
-        self.engine, self.objects = engine, objects
-        self.compiled = isinstance(engine, CompiledEngine)
-        self.actions = int(engine.task.action_space.n)
-        self.observation_spec = Composite(
-            observation=Bounded(0, AGENT, engine.views.shape, dtype=torch.uint8),
-            state=Bounded(0, AGENT, engine.grids.shape, dtype=torch.uint8),
-            shape=[count],
+    def __init__(
+        self, task: Task, engine: Engine, surveyor: Callable[[], Survey], *, with_state: bool
+    ) -> None:
+        super().__init__(batch_size=[engine.count])
+        self.task, self.engine, self.surveyor, self.sets = task, engine, surveyor, task.keys
+        self.compiled, self.on_grid = (
+            isinstance(engine, CompiledEngine),
+            isinstance(engine, GridEngine),
         )
-        self.action_spec = Categorical(self.actions, shape=[count])
-        self.reward_spec = Unbounded([count, 1])
-        flag = Categorical(2, shape=[count, 1], dtype=torch.bool)
-        self.done_spec = Composite(
-            done=flag, terminated=flag.clone(), truncated=flag.clone(), shape=[count]
+        self.objects = engine.objects if isinstance(engine, GridEngine) else ()
+        self.learners, self.lenses = engine.learners, lenses(task, engine)
+        keys, each = self.sets[0], (engine.count, *engine.learners)
+        self.actions = engine.action_spec.space.n if type(engine.action_spec) is Categorical else 0
+        self.action_shape = engine.action_spec.shape
+        if not with_state:
+            self.lenses = {keys.observation: self.lenses[keys.observation]}
+        if any(lens.given is None for lens in self.lenses.values()) or not self.on_grid:
+            guarded(engine.restart, np.arange(engine.count), fresh=True)  # for an example
+        seen = engine.look()
+        specs = {key: guarded(lens.spec, seen) for key, lens in self.lenses.items()}
+        for lens in self.lenses.values():
+            lens.trusted = self.on_grid and not isinstance(lens.given, dict | None)
+        flag = Categorical(2, (*each, 1), dtype=torch.bool)
+        self.observation_spec = self._laid_out(
+            specs | {keys.own(name): flag.clone() for name in engine.flags()}
         )
+        self.action_spec = self._laid_out({keys.action: engine.action_spec})
+        self.reward_spec = self._laid_out({keys.reward: Unbounded((*each, 1))})
+        self.done_spec = self._laid_out(
+            {name: Categorical(2, (engine.count, 1), dtype=torch.bool) for name in _ENDS}
+        )
+        self.memory: Entries = {}
+        self.rewritten = {*self.observation_spec.keys(), *_ENDS, "action", "next"}
+        self.started = False
+
+    def _laid_out(self, specs: Entries) -> Composite:
+        whole, group = Composite(shape=self.batch_size), self.task.group
+        if group is not None and any(not isinstance(key, str) for key in specs):
+            whole[group] = Composite(shape=(*self.batch_size, *self.learners))
+        return whole.update(specs)
+
+    @cached_property
+    def survey(self) -> Survey:
+        """The findings of a little random play, on a copy of this environment with a fixed seed."""
+        return self.surveyor()
+
+    @cached_property
+    def scales(self) -> Scales:
+        """The typical sizes of a reward and of a return. On MiniGrid, both are 1."""
+        return Scales() if self.on_grid else self.survey.scales
+
+    def carry(self, policy: nn.Module) -> "TaskEnv":
+        """Carry the memory of `policy` from step to step, as TorchRL's primers would, faster."""
+        spec = self.observation_spec.clone()
+        for module in policy.modules():
+            if make_primer := getattr(module, "make_tensordict_primer", None):
+                for key, one in make_primer().primers.items(True, True):
+                    spec[key] = one.expand(*self.batch_size, *one.shape).to(self.device)
+                    self.memory[key] = spec[key].zero()
+        self.observation_spec = spec
+        self.rewritten |= set(spec.keys())
+        return self
+
+    def save(self) -> dict[str, Any]:
+        """What `reset(restore=...)` needs to go on from here. `Collector.reset` passes it on."""
+        return self.engine.save() | {"memory": list(self.memory.values())}
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.engine.close()
+        super().close(raise_if_closed=raise_if_closed)
 
     def _set_seed(self, seed: int | None) -> None:
         self.engine.seed(seed)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
-        if "restore" in kwargs:  # what `engine.save` gave; `Collector.reset` passes it on
-            self.engine.restore(kwargs["restore"])
+        engine, saved = self.engine, kwargs.get("restore")
+        self.memory = {key: torch.zeros_like(value) for key, value in self.memory.items()}
+        self.started = True
+        if saved is not None:
+            if guarded(engine.restore, saved):
+                kept = zip(self.memory.items(), saved.get("memory", ()), strict=True)
+                self.memory = {key: value.to(blank.device) for (key, blank), value in kept}
         elif mask is None:
-            self.engine.restart(np.arange(len(self.engine.grids)), fresh=True)
+            engine.idle[:] = False
+            guarded(engine.restart, np.arange(engine.count), fresh=True)
         else:
-            self.engine.restart(np.flatnonzero(mask.numpy(force=True)), fresh=False)
-        return self.present()
+            guarded(engine.restart, np.flatnonzero(mask.numpy(force=True)), fresh=False)
+        return self._tensordict(self._look() | self._unended() | self.memory)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        action = shaped(read(tensordict, "action"), self.batch_size, "action")
-        actions = action.numpy(force=True)
-        if actions.dtype.kind not in "iu" or actions.min() < 0 or actions.max() >= self.actions:
-            raise ImrlError(f"'action' must hold integers from 0 to {self.actions - 1}: {actions}")
-        if not self.engine.grids[0, -1, 0, 0]:
-            raise ImrlError("reset the environment before its first step.")
-        reward, terminated, truncated = self.engine.step(actions)
-        return self._snapshot(
-            reward=reward, done=terminated | truncated, terminated=terminated, truncated=truncated
-        )
+        return self._tensordict(self._advance(tensordict))
 
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """What collectors call. TorchRL's general version costs several times the step itself."""
-        carried = {key: value for key, value in tensordict.items() if key not in _REWRITTEN}
-        if not carried.keys() <= _PLAIN:  # perhaps a policy's memory, which TorchRL must reset
-            return super().step_and_maybe_reset(tensordict)
-        after = self._step(tensordict)
-        ended = np.flatnonzero(after.get("done").numpy(force=True))
-        if len(ended):
-            self.engine.restart(ended, fresh=False)
-        following = self.present()
-        for key, value in carried.items():
-            following.set(key, value)
-        return tensordict.set("next", after), following
+        entries = self._advance(tensordict)
+        after, rewritten = self._tensordict(entries), self.rewritten
+        del entries[self.sets[0].reward]
+        carried = {key: value for key, value in tensordict.items() if key not in rewritten}
+        if len(ended := np.flatnonzero(entries["done"].numpy())):
+            guarded(self.engine.restart, ended, fresh=False)
+            entries |= self._look() | self._unended()
+            for key, value in self.memory.items():
+                entries[key] = self.memory[key] = _cleared(value, ended)
+            carried |= {
+                key: _cleared(value, ended)
+                for key, value in carried.items()
+                if not key.endswith(_RENEWED)
+            }
+        return tensordict.set("next", after), self._tensordict(entries | carried)
 
-    def present(self) -> TensorDictBase:
-        """The environments as they stand, ready for a policy."""
-        done, terminated, truncated = np.zeros((3, len(self.engine.grids), 1), np.bool_)
-        return self._snapshot(done=done, terminated=terminated, truncated=truncated)
+    def _advance(self, tensordict: TensorDictBase) -> Entries:
+        keys, count = self.sets[0], self.actions
+        action = shaped(read(tensordict, keys.action), self.action_shape, keys.action)
+        actions = action.numpy(force=True)
+        if count and (actions.dtype.kind not in "iu" or actions.astype(np.uint64).max() >= count):
+            raise ImrlError(f"{keys.action!r} must hold integers from 0 to {count - 1}: {actions}")
+        if not self.started:
+            raise ImrlError("reset the environment before its first step.")
+        reward, terminated, truncated = guarded(self.engine.step, actions)
+        if not self.compiled and not math.isfinite(reward.sum()):
+            raise ImrlError("the environment gave a reward that is not finite.")
+        entries = self._look()
+        entries[keys.reward], entries["done"] = map(
+            torch.from_numpy, (reward, terminated | truncated)
+        )
+        entries["terminated"], entries["truncated"] = map(torch.from_numpy, (terminated, truncated))
+        for key in self.memory:
+            value = tensordict.get(upcoming(key), None)
+            entries[key] = self.memory[key] = read(tensordict, key) if value is None else value
+        return entries
 
-    def _snapshot(self, **arrays: np.ndarray) -> TensorDictBase:
-        # Copies, since the engine changes its arrays in place.
-        arrays |= {"observation": self.engine.views.copy(), "state": self.engine.grids.copy()}
-        tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
-        return TensorDict(tensors, self.batch_size, device=self.device)
+    def _look(self) -> Entries:
+        return guarded(self._views, self.engine.look())
+
+    def _views(self, seen: Any) -> Entries:
+        entries = {key: lens(seen) for key, lens in self.lenses.items()}
+        for name, flag in self.engine.flags().items():
+            entries[self.sets[0].own(name)] = torch.from_numpy(flag.copy())
+        return entries
+
+    def _unended(self) -> Entries:
+        flags = np.zeros((len(_ENDS), self.engine.count, 1), np.bool_)
+        return dict(zip(_ENDS, map(torch.from_numpy, flags), strict=True))
+
+    def _tensordict(self, entries: Entries) -> TensorDictBase:
+        if self.learners:
+            group = TensorDict(batch_size=(*self.batch_size, *self.learners), device=self.device)
+            entries = {self.task.group: group} | entries
+        return TensorDict(entries, self.batch_size, device=self.device)
+
+
+def _cleared(value: Tensor, ended: np.ndarray) -> Tensor:
+    value = value.clone()
+    value[torch.from_numpy(ended)] = 0
+    return value
+
+
+def guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run the user's code, so that its failure says whose it was, and where."""
+    try:
+        return call(*args, **kwargs)
+    except ImrlError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise ImrlError(
+            f"the environment raised {type(error).__name__} at {place.filename}:{place.lineno}: "
+            f"{error}"
+        ) from error

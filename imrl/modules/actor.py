@@ -10,11 +10,12 @@ from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 
 from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, beside, key_sets, read, shaped
-from imrl.modules.base import Choice, MosaicModule
+from imrl.modules.base import Choice, MosaicModule, second_input
 from imrl.nn.distributions import CategoricalActions, GaussianActions
 
 
-def _received(tensordict: TensorDictBase, sets: Sequence[Keys]) -> Tensor:
+def received(tensordict: TensorDictBase, sets: Sequence[Keys]) -> list[Tensor]:
+    """Each explorer's message, or zeros if it was not bought, and its inquiry."""
     parts = []
     for keys in sets:
         learners = keys.learners(tensordict)
@@ -23,10 +24,11 @@ def _received(tensordict: TensorDictBase, sets: Sequence[Keys]) -> Tensor:
         shaped(message, (*learners, *message.shape[-1:]), keys.message)
         # A product alone would let an unbought NaN through.
         parts += [message.masked_fill(inquiry.logical_not(), 0) * inquiry, inquiry]
-    return torch.cat(parts, -1)
+    return parts
 
 
-def _offers(sets: Sequence[Keys]) -> list[NestedKey]:
+def offers(sets: Sequence[Keys]) -> list[NestedKey]:
+    """The keys that `received` reads."""
     return [key for keys in sets for key in (keys.message, keys.inquiry)]
 
 
@@ -42,11 +44,11 @@ class MessageMask(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         self.sets = key_sets(keys)
-        self.in_keys = _offers(self.sets)
+        self.in_keys = offers(self.sets)
         self.out_keys = [out_key]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.set(self.out_keys[0], _received(tensordict, self.sets))
+        return tensordict.set(self.out_keys[0], torch.cat(received(tensordict, self.sets), -1))
 
 
 class MosaicActor(MosaicModule):
@@ -58,6 +60,7 @@ class MosaicActor(MosaicModule):
             are `[*B, 2d]`: means, then log-deviations. A tanh keeps real actions in their bounds.
         action_spec: a `Categorical`, `Bounded` or `Unbounded` spec.
         informed: `False` builds the `standard` learner, which calls `net(observation)`.
+        context: keys of more numbers `[*B, n]`, such as a memory, to follow `received`.
     """
 
     low: Tensor | None
@@ -69,11 +72,13 @@ class MosaicActor(MosaicModule):
         action_spec: TensorSpec,
         *,
         informed: bool = True,
+        context: Sequence[NestedKey] = (),
         keys: Keys | Sequence[Keys] = KEYS,
     ) -> None:
         super().__init__()
         sets = key_sets(keys)
         self.net, self.keys, self.sets = net, sets[0], sets if informed else ()
+        self.context = tuple(context)
         if isinstance(action_spec, Composite):
             action_spec = read(action_spec, self.keys.action)
         self.actions: CategoricalActions | GaussianActions
@@ -96,13 +101,13 @@ class MosaicActor(MosaicModule):
         action = self.keys.action
         self.sample_key = action if self.discrete else beside(action, "sample")
         self.log_prob_key = beside(action, "log_prob")
-        self.in_keys = [self.keys.observation, *_offers(self.sets)]
+        self.in_keys = [self.keys.observation, *offers(self.sets), *context]
         self.out_keys = list(dict.fromkeys([action, self.sample_key, self.log_prob_key]))
 
     def _outputs(self, tensordict: TensorDictBase) -> Tensor:
         keys = self.keys
-        received = [_received(tensordict, self.sets)] if self.sets else []
-        outputs = self.net(read(tensordict, keys.observation), *received)
+        second = second_input(tensordict, received(tensordict, self.sets), self.context)
+        outputs = self.net(read(tensordict, keys.observation), *second)
         return shaped(outputs, (*keys.learners(tensordict), self.actions.inputs), "the actor's net")
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -115,5 +120,5 @@ class MosaicActor(MosaicModule):
 
     def replay(self, tensordict: TensorDictBase) -> Choice:
         sample = read(tensordict, self.sample_key)
-        log_prob, entropy = self.actions.score(self._outputs(tensordict), sample)
-        return Choice(self.keys.action, log_prob, read(tensordict, self.log_prob_key), entropy)
+        score = self.actions.score(self._outputs(tensordict), sample)
+        return Choice(self.keys.action, score, read(tensordict, self.log_prob_key))

@@ -1,16 +1,24 @@
 """What the policy modules share: a way to be replayed, and execution mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 
+from imrl.keys import read
+from imrl.nn.distributions import Score
+
 _EXECUTING = ContextVar("executing", default=False)
-executing = _EXECUTING.get
+
+
+def executing() -> bool:
+    """Whether this thread is in `execution_mode`. A gate of your own can go by it."""
+    return _EXECUTING.get()
 
 
 @contextmanager
@@ -28,15 +36,11 @@ def execution_mode(enabled: bool = True) -> Iterator[None]:
 
 
 class Choice(NamedTuple):
-    """How likely the present weights find what was sampled at `key`, for each learner.
-
-    `bonus` rewards exploration. It is usually the entropy.
-    """
+    """How likely the present weights find what was sampled at `key`, for each learner."""
 
     key: NestedKey
-    log_prob: Tensor
+    score: Score
     collected_log_prob: Tensor
-    bonus: Tensor | None = None
 
 
 class MosaicModule(TensorDictModuleBase):
@@ -49,3 +53,21 @@ class MosaicModule(TensorDictModuleBase):
         overwrites its output in `tensordict`. One that does not learn does nothing.
         """
         return None
+
+
+def second_input(
+    tensordict: TensorDictBase, parts: list[Tensor], context: Sequence[NestedKey]
+) -> list[Tensor]:
+    """`parts` and the entries at `context` as a network's one further argument, if there is any."""
+    for key in context:
+        parts.append(read(tensordict, key, "Memory must be primed: see docs/memory.md."))
+    return [torch.cat(parts, -1)] if len(parts) > 1 else parts
+
+
+def leaves(module: TensorDictModuleBase) -> Iterator[TensorDictModuleBase]:
+    """The modules of a chain, however it is nested, in the order in which they run."""
+    if isinstance(module, TensorDictSequential):
+        for child in module.module.children():
+            yield from leaves(child)
+    else:
+        yield module

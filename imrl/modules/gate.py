@@ -1,12 +1,14 @@
 """Gates: modules that write `"inquiry"`. A setup is a choice of gate."""
 
+from collections.abc import Sequence
+
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from imrl.config import DEFAULTS, Config
 from imrl.keys import KEYS, Keys, beside, read, shaped
-from imrl.modules.base import Choice, MosaicModule, executing
+from imrl.modules.base import Choice, MosaicModule, executing, second_input
 from imrl.nn import DRU
 
 
@@ -19,26 +21,45 @@ class InquiryGate(MosaicModule):
     Args:
         net: maps `(observation, price)` to a logit shaped like the price.
         dru: turns the logit into an inquiry. By default, `DRU()`.
+        unit: prices reach `net` in this unit, such as the task's reward scale.
+        rivals: the keys of other explorers' prices, to follow the price.
+        context: keys of more numbers `[*B, n]`, such as a memory, to follow those.
     """
 
-    def __init__(self, net: nn.Module, dru: DRU | None = None, *, keys: Keys = KEYS) -> None:
+    def __init__(
+        self,
+        net: nn.Module,
+        dru: DRU | None = None,
+        *,
+        unit: float = 1.0,
+        rivals: Sequence[NestedKey] = (),
+        context: Sequence[NestedKey] = (),
+        keys: Keys = KEYS,
+    ) -> None:
         super().__init__()
-        self.net, self.dru, self.keys = net, dru or DRU(), keys
+        Config(reward_scale=unit)
+        self.net, self.dru, self.unit, self.keys = net, dru or DRU(), unit, keys
+        self.prices, self.context = (keys.price, *rivals), tuple(context)
         self.record_key = beside(keys.inquiry, "noise" if self.dru.relaxed else "log_prob")
-        self.in_keys = [keys.observation, keys.price]
+        self.in_keys = [keys.observation, *self.prices, *context]
         self.out_keys = [keys.inquiry, self.record_key]
 
     def _logit(self, tensordict: TensorDictBase) -> Tensor:
         keys = self.keys
-        price = shaped(read(tensordict, keys.price), (*keys.learners(tensordict), 1), keys.price)
-        logit = self.net(read(tensordict, keys.observation), price)
-        return shaped(logit, price.shape, keys.inquiry)
+        shape = (*keys.learners(tensordict), 1)
+        prices = [shaped(read(tensordict, key), shape, key) for key in self.prices]
+        if self.unit != 1:
+            prices = [price / self.unit for price in prices]
+        second = second_input(tensordict, prices, self.context)
+        logit = shaped(self.net(read(tensordict, keys.observation), *second), shape, keys.inquiry)
+        pressure = tensordict.get(keys.pressure, None)
+        return logit if pressure is None else logit.sub(pressure, alpha=self.dru.sigma)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         logit, dru = self._logit(tensordict), self.dru
         noise = torch.randn_like(logit)
         inquiry = dru(logit, None if executing() else noise)
-        record = noise if dru.relaxed else dru.score(logit, inquiry)[0]
+        record = noise if dru.relaxed else dru.score(logit, inquiry).log_prob
         return tensordict.set(self.keys.inquiry, inquiry).set(self.record_key, record)
 
     def replay(self, tensordict: TensorDictBase) -> Choice | None:
@@ -47,8 +68,7 @@ class InquiryGate(MosaicModule):
         if self.dru.relaxed:
             tensordict.set(key, self.dru(logit, record))
             return None
-        log_prob, bonus = self.dru.score(logit, read(tensordict, key))
-        return Choice(key, log_prob, record, bonus)
+        return Choice(key, self.dru.score(logit, read(tensordict, key)), record)
 
 
 class RandomGate(MosaicModule):

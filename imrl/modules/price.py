@@ -8,10 +8,12 @@ from torch.nn.functional import softplus
 from imrl.config import DEFAULTS, Config
 from imrl.keys import KEYS, Keys, beside, read, shaped
 from imrl.modules.base import Choice, MosaicModule, executing
-from imrl.nn.distributions import gaussian_log_prob
+from imrl.nn.distributions import gaussian_score
 
 
-class _Price(MosaicModule):
+class Price(MosaicModule):
+    """A module that writes a price, and the share of it that is charged."""
+
     # A buffer, because a collector's workers receive nothing but the policy's tensors.
     charge: Tensor
 
@@ -20,22 +22,20 @@ class _Price(MosaicModule):
         Config(warmup=warmup, ramp=ramp)
         self.warmup, self.ramp, self.keys = warmup, ramp, keys
         self.register_buffer("charge", torch.zeros(()))
-        advance_schedules(self, 0)
+        self.advance(0)
 
-    def _offer(self, tensordict: TensorDictBase, price: Tensor) -> TensorDictBase:
-        tensordict.set(self.keys.price, price)
+    def advance(self, frames: int) -> None:
+        """Set the charge to what is due after `frames` frames."""
+        past = frames - self.warmup
+        self.charge.fill_(1.0 if past >= self.ramp else max(past, 0) / max(self.ramp, 1))
+
+    def write_charge(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Write the present charge beside the price."""
+        price = read(tensordict, self.keys.price)
         return tensordict.set(self.keys.charge, torch.empty_like(price).copy_(self.charge))
 
 
-def advance_schedules(policy: nn.Module, frames: int) -> None:
-    """Set the charge of every price in `policy` to what is due after `frames` frames."""
-    for module in policy.modules():
-        if isinstance(module, _Price):
-            past = frames - module.warmup
-            module.charge.fill_(1.0 if past >= module.ramp else max(past, 0) / max(module.ramp, 1))
-
-
-class FixedPrice(_Price):
+class FixedPrice(Price):
     """Writes a constant `"price"` `[*B, 1]`, and `"price_charge"` as `InformationValue` does."""
 
     def __init__(
@@ -54,10 +54,12 @@ class FixedPrice(_Price):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         shape = (*self.keys.learners(tensordict), 1)
-        return self._offer(tensordict, self.charge.new_full(shape, self.price))
+        return self.write_charge(
+            tensordict.set(self.keys.price, self.charge.new_full(shape, self.price))
+        )
 
 
-class InformationValue(_Price):
+class InformationValue(Price):
     """The explorer's price: `"state"` to `"price"` `[*B, 1]`.
 
     The price is `scale * softplus(z)`, at most `ceiling`, with z drawn from a Gaussian. It is a
@@ -98,13 +100,13 @@ class InformationValue(_Price):
         mean = self._mean(tensordict)
         sample = (mean if executing() else torch.normal(mean, self.noise)).detach()
         tensordict.set(self.sample_key, sample)
-        tensordict.set(self.log_prob_key, gaussian_log_prob(mean, sample, self.noise))
-        price = softplus(sample) * self.scale
-        return self._offer(
-            tensordict, price if self.ceiling is None else price.clamp(max=self.ceiling)
-        )
+        tensordict.set(self.log_prob_key, gaussian_score(mean, sample, self.noise).log_prob)
+        price = softplus(sample).mul_(self.scale)
+        if self.ceiling is not None:
+            price.clamp_max_(self.ceiling)
+        return self.write_charge(tensordict.set(self.keys.price, price))
 
     def replay(self, tensordict: TensorDictBase) -> Choice:
         sample, mean = read(tensordict, self.sample_key), self._mean(tensordict)
-        log_prob = gaussian_log_prob(mean, sample, self.noise)
-        return Choice(self.keys.price, log_prob, read(tensordict, self.log_prob_key))
+        score = gaussian_score(mean, sample, self.noise)
+        return Choice(self.keys.price, score, read(tensordict, self.log_prob_key))

@@ -1,31 +1,55 @@
 """The distributions that the policy samples from.
 
-They are plain functions of a network's output: on a batch of 64, building a
-`torch.distributions` object costs more than the network does. Most are compiled, and
-run on the CPU whatever the network's device.
+They are compiled functions of a network's output: on a batch of 64, building a
+`torch.distributions` object costs more than the network does. They run on the CPU, whatever the
+network's device.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numba import njit
 from torch import Tensor
 
-from imrl.nn.arrays import array
+from imrl.nn.arrays import array, tensor_like
 
 Array = np.ndarray
 _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
+_NARROWEST, _WIDEST = -5.0, 2.0  # a real action's log-deviation
 
 
-def gaussian_log_prob(mean: Tensor, sample: Tensor, deviation: float) -> Tensor:
-    """The log-density of `sample` `[*B, 1]` under a Gaussian with a fixed deviation."""
-    return _score(mean, _gaussian, array(sample).reshape(-1), deviation)[0]
+class Score(NamedTuple):
+    """The log-probability of each sample and a bonus for exploration, with the slopes of both.
+
+    For `parameters` `[*B, P]`, `values` is `[2, n]` and `slopes` `[2, n, P]`, with `*B` flattened.
+    """
+
+    parameters: Tensor
+    values: Array
+    slopes: Array
+
+    @property
+    def log_prob(self) -> Tensor:
+        """`[*B]`, with no gradient."""
+        return _like(self.values[0], self.parameters)
+
+    @classmethod
+    def of(cls, log_prob: Tensor, bonus: Tensor) -> "Score":
+        """From any distribution's differentiable results."""
+        both = torch.stack([log_prob.flatten(), bonus.flatten()], -1)
+        values = array(both.T)
+        return cls(both, values, np.eye(2, dtype=values.dtype)[:, None].repeat(len(both), 1))
 
 
-def bernoulli_score(logit: Tensor, sample: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
-    """The log-probability of `sample` under Bernoulli(Phi(logit / sigma)), and `DRU`'s bonus."""
+def gaussian_score(mean: Tensor, sample: Tensor, deviation: float) -> Score:
+    """Of `sample` `[*B, 1]`, under a Gaussian with a fixed deviation."""
+    return _score(mean, _gaussian, array(sample).reshape(-1, 1), math.log(deviation))
+
+
+def bernoulli_score(logit: Tensor, sample: Tensor, sigma: float) -> Score:
+    """Of `sample`, under Bernoulli(Phi(logit / sigma)). The bonus is `DRU`'s."""
     return _score(logit, _probit, array(sample).reshape(-1), sigma)
 
 
@@ -41,8 +65,8 @@ class CategoricalActions:
         sample, log_prob = _draw(flat, torch.rand(len(flat)).numpy())
         return _like(sample, logits), _like(log_prob, logits)
 
-    def score(self, logits: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probability of `sample`, and the entropy."""
+    def score(self, logits: Tensor, sample: Tensor) -> Score:
+        """The bonus is the entropy."""
         return _score(logits, _categorical, array(sample).reshape(-1))
 
 
@@ -50,25 +74,33 @@ class GaussianActions:
     """Real actions, from `count` means followed by `count` log-deviations."""
 
     def __init__(self, count: int) -> None:
-        self.inputs = 2 * count
+        self.count, self.inputs = count, 2 * count
 
     def sample(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        """A sample and its log-density."""
-        mean, log_deviation = self._split(parameters)
-        sample = (mean + log_deviation.exp() * torch.randn_like(mean)).detach()
-        return sample, self.score(parameters, sample)[0]
+        """A sample and its log-density, with no gradient."""
+        mean, log_deviation = parameters.detach().chunk(2, -1)
+        deviation = log_deviation.clamp(_NARROWEST, _WIDEST).exp_()
+        sample = mean.addcmul(deviation, torch.randn_like(mean))
+        return sample, self.score(parameters, sample).log_prob
 
-    def score(self, parameters: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-density of `sample`, and the entropy."""
-        mean, log_deviation = self._split(parameters)
-        squares = ((sample - mean) / log_deviation.exp()).square()
-        width = log_deviation + _LOG_ROOT_TAU
-        return (-0.5 * squares - width).sum(-1), (width + 0.5).sum(-1)
+    def score(self, parameters: Tensor, sample: Tensor) -> Score:
+        """The bonus is the entropy."""
+        return _score(parameters, _gaussian, array(sample).reshape(-1, self.count), 0.0)
 
-    @staticmethod
-    def _split(parameters: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_deviation = parameters.chunk(2, -1)
-        return mean, log_deviation.clamp(-5, 2)
+
+def _score(parameters: Tensor, kernel: Any, *args: Any) -> Score:
+    return Score(parameters, *kernel(array(parameters).reshape(-1, parameters.shape[-1]), *args))
+
+
+def _like(values: Array, parameters: Tensor) -> Tensor:
+    shape = parameters.shape
+    return tensor_like(values if len(shape) == 2 else values.reshape(shape[:-1]), parameters)
+
+
+@njit(inline="always")
+def _blank(parameters: Array) -> tuple[Array, Array]:
+    kind = parameters.dtype
+    return np.zeros((2, len(parameters)), kind), np.zeros((2, *parameters.shape), kind)
 
 
 @njit(inline="always")
@@ -101,10 +133,7 @@ def _draw(logits: Array, uniform: Array) -> tuple[Array, Array]:
 
 @njit(cache=True, error_model="numpy")
 def _categorical(logits: Array, sample: Array) -> tuple[Array, Array]:
-    scores, slopes = (
-        np.zeros((2, len(logits)), logits.dtype),
-        np.empty((2, *logits.shape), logits.dtype),
-    )
+    values, slopes = _blank(logits)
     chances = np.empty(logits.shape[1], logits.dtype)
     for i in range(len(logits)):
         if not 0 <= sample[i] < len(chances):
@@ -116,16 +145,13 @@ def _categorical(logits: Array, sample: Array) -> tuple[Array, Array]:
         for j in range(len(chances)):
             slopes[0, i, j] = (j == sample[i]) - chances[j]
             slopes[1, i, j] -= chances[j] * entropy
-        scores[0, i], scores[1, i] = logits[i, sample[i]] - shift, entropy
-    return scores, slopes
+        values[0, i], values[1, i] = logits[i, sample[i]] - shift, entropy
+    return values, slopes
 
 
 @njit(cache=True, error_model="numpy")
 def _probit(logit: Array, sample: Array, sigma: float) -> tuple[Array, Array]:
-    scores, slopes = (
-        np.empty((2, len(logit)), logit.dtype),
-        np.empty((2, *logit.shape), logit.dtype),
-    )
+    values, slopes = _blank(logit)
     for i in range(len(logit)):
         z = logit[i, 0] / sigma
         far = 30.0 if abs(z) > 30 else abs(z)  # past this the smaller chance underflows
@@ -133,61 +159,28 @@ def _probit(logit: Array, sample: Array, sigma: float) -> tuple[Array, Array]:
         log_rare, log_usual = math.log(rare), math.log(1 - rare)
         slope = math.copysign(math.exp(-0.5 * far * far - _LOG_ROOT_TAU) / sigma, z)
         usual = (sample[i] > 0) == (math.copysign(1.0, z) > 0)
-        scores[0, i] = log_usual if usual else log_rare
-        scores[1, i] = 0.5 * (log_rare + log_usual)
+        values[0, i] = log_usual if usual else log_rare
+        values[1, i] = 0.5 * (log_rare + log_usual)
         slopes[0, i, 0] = slope / (1 - rare) if usual else -slope / rare
         slopes[1, i, 0] = 0.5 * (slope / (1 - rare) - slope / rare)
-    return scores, slopes
+    return values, slopes
 
 
-@njit(cache=True)
-def _gaussian(mean: Array, sample: Array, deviation: float) -> tuple[Array, Array]:
-    scores, slopes = np.empty((2, len(mean)), mean.dtype), np.zeros((2, *mean.shape), mean.dtype)
-    width = math.log(deviation) + _LOG_ROOT_TAU
-    for i in range(len(mean)):
-        z = (sample[i] - mean[i, 0]) / deviation
-        scores[0, i], scores[1, i], slopes[0, i, 0] = (
-            -0.5 * z * z - width,
-            width + 0.5,
-            z / deviation,
-        )
-    return scores, slopes
-
-
-@njit(cache=True)
-def _chain(slopes: Array, d_log_prob: Array, d_bonus: Array) -> Array:
-    out = np.empty_like(slopes[0])
-    for i in range(len(out)):
-        for j in range(out.shape[1]):
-            out[i, j] = d_log_prob[i] * slopes[0, i, j] + d_bonus[i] * slopes[1, i, j]
-    return out
-
-
-def _like(values: Array, parameters: Tensor) -> Tensor:
-    tensor = torch.from_numpy(values.reshape(parameters.shape[:-1]))
-    return tensor if parameters.is_cpu else tensor.to(parameters.device)
-
-
-class _Score(torch.autograd.Function):
-    """Runs a kernel that gives each row's log-probability and bonus, and the slopes of both."""
-
-    @staticmethod
-    def forward(ctx: Any, parameters: Tensor, kernel: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        log_prob, bonus, ctx.slopes = _run(parameters, kernel, *args)
-        ctx.shape = parameters.shape
-        return log_prob, bonus
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        chained = _chain(ctx.slopes, *(array(each).reshape(-1) for each in gradients))
-        gradient = torch.from_numpy(chained.reshape(ctx.shape)).to(gradients[0].device)
-        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-def _run(parameters: Tensor, kernel: Any, *args: Any) -> tuple[Tensor, Tensor, Array]:
-    scores, slopes = kernel(array(parameters).reshape(-1, parameters.shape[-1]), *args)
-    return _like(scores[0], parameters), _like(scores[1], parameters), slopes
-
-
-def _score(parameters: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    return (_Score.apply if parameters.requires_grad else _run)(parameters, *args)[:2]
+@njit(cache=True, error_model="numpy")
+def _gaussian(parameters: Array, sample: Array, fixed: float) -> tuple[Array, Array]:
+    """The log-deviation is `fixed`, unless `parameters` has one after the means for each."""
+    values, slopes = _blank(parameters)
+    count, sharpness = sample.shape[1], math.exp(-fixed)
+    for i in range(len(parameters)):
+        for j in range(count):
+            width, free = fixed, False
+            if parameters.shape[1] > count:
+                width = min(max(parameters[i, count + j], _NARROWEST), _WIDEST)
+                free, sharpness = width == parameters[i, count + j], math.exp(-width)
+            z = (sample[i, j] - parameters[i, j]) * sharpness
+            values[0, i] -= 0.5 * z * z + width + _LOG_ROOT_TAU
+            values[1, i] += 0.5 + width + _LOG_ROOT_TAU
+            slopes[0, i, j] = z * sharpness
+            if free:
+                slopes[0, i, count + j], slopes[1, i, count + j] = z * z - 1, 1
+    return values, slopes

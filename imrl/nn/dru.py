@@ -5,7 +5,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from imrl.config import DEFAULTS, Config
-from imrl.nn.distributions import bernoulli_score
+from imrl.nn.distributions import Score, bernoulli_score
 
 
 class DRU(nn.Module):
@@ -32,9 +32,9 @@ class DRU(nn.Module):
             logit = logit.add(noise, alpha=self.sigma)
             if self.relaxed:
                 return logit.sigmoid()
-        return (logit > 0).to(logit.dtype)
+        return logit.detach().sign().relu_()  # 1{logit > 0}, at a third of the cost
 
-    def score(self, logit: Tensor, inquiry: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, logit: Tensor, inquiry: Tensor) -> Score:
         """Under the binary form: the log-probability of `inquiry` `[*B, 1]`, and a bonus.
 
         The bonus is the mean log-probability of the two choices. Entropy would not do: its pull

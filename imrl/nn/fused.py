@@ -1,11 +1,11 @@
-"""A `Network` on a `GridEncoder` as one compiled call, and its gradient as another.
+"""A `Network` on a `TableEncoder` as one compiled call, and its gradient as another.
 
 This is the CPU backend of those two classes. Their PyTorch code is the definition, runs on other
 devices, and is what the tests hold these kernels to.
 """
 
-from collections.abc import Callable
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ MAX_WIDTH = 128  # wider rows overflow the registers, and PyTorch's products are
 
 Array = np.ndarray
 Sizes = tuple[int, int, int]  # the second input's size, the depth, the output's size
-Bags = tuple[Array, Array]  # the table rows of every grid, and where each grid's start
+# The table rows of every input, where each input's start, and its weights for the first rows.
+Bags = tuple[Array, Array, Array]
 
 
 @register_jitable
@@ -82,18 +83,37 @@ def _dots(left: Array, right: Array, zero: Any) -> Array:
     return out
 
 
+@njit(inline="always")
+def _look_up(table: Array, bags: Bags, i: int, zero: Any) -> Any:
+    (rows, starts, numbers), value = bags, zero
+    for at in range(starts[i], starts[i + 1]):
+        value += row(table, rows[np.uintp(at)], zero)
+    for j in range(numbers.shape[1]):
+        value += row(table, j, zero) * numbers[i, j]
+    return value
+
+
+@njit
+def _scatter(d_table: Array, bags: Bags, above: Array, zero: Any) -> None:
+    rows, starts, numbers = bags
+    _product(d_table, numbers.T, above, zero)
+    for i in range(len(above)):
+        value = row(above, i, zero)
+        for at in range(starts[i], starts[i + 1]):
+            index = rows[np.uintp(at)]
+            put(d_table, index, row(d_table, index, zero) + value)
+
+
 @njit
 def _forward(
     table: Array, dense: Array, sizes: Sizes, bags: Bags, extra: Array, zero: Any
 ) -> tuple[Array, Array]:
-    (rows, starts), hidden = bags, table.shape[1]
+    hidden = table.shape[1]
     side, middle, head, bias = unpack(dense, hidden, sizes)
     layers = _aligned(len(middle) + 1, len(extra), hidden)
     layer = layers[0]
     for i in range(len(layer)):
-        value = zero
-        for at in range(starts[i], starts[i + 1]):
-            value += row(table, rows[np.uintp(at)], zero)
+        value = _look_up(table, bags, i, zero)
         for j in range(len(side)):
             value += row(side, j, zero) * extra[i, j]
         put(layer, i, where_positive(value, value))
@@ -121,7 +141,7 @@ def _backward(
     d_out: Array,
     zero: Any,
 ) -> tuple[Array, Array]:
-    (rows, starts), hidden, d_dense = bags, d_table.shape[1], np.zeros_like(dense)
+    hidden, d_dense = d_table.shape[1], np.zeros_like(dense)
     side, middle, head, _ = unpack(dense, hidden, sizes)
     d_side, d_middle, d_head, d_bias = unpack(d_dense, hidden, sizes)
     for i in range(len(d_out)):
@@ -145,16 +165,12 @@ def _backward(
                 for k in range(hidden):
                     weights[j, k] = middle[depth - 1, k, j]
     _product(d_side, extra.T, above, zero)
-    for i in range(len(above)):
-        value = row(above, i, zero)
-        for at in range(starts[i], starts[i + 1]):
-            index = rows[np.uintp(at)]
-            put(d_table, index, row(d_table, index, zero) + value)
+    _scatter(d_table, bags, above, zero)
     return d_dense, _dots(above, side, zero)
 
 
 @cache
-def _kernels(width: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _kernels(width: int) -> SimpleNamespace:
     def forward(table: Array, dense: Array, sizes: Sizes, bags: Bags, extra: Array) -> Any:
         return _forward(table, dense, sizes, bags, extra, zeros(width))
 
@@ -162,9 +178,31 @@ def _kernels(width: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
         dense, sizes, bags, extra = inputs
         return _backward(d_table, dense, sizes, bags, extra, layers, d_out, zeros(width))
 
-    # Cached code is linked by name, so two widths under one name could run each other's.
-    forward.__qualname__, backward.__qualname__ = f"forward_{width}", f"backward_{width}"
-    return njit(cache=True)(forward), njit(cache=True)(backward)
+    def look_up(table: Array, bags: Bags) -> Array:
+        out = np.empty((len(bags[2]), width), np.float32)
+        for i in range(len(out)):
+            put(out, i, _look_up(table, bags, i, zeros(width)))
+        return out
+
+    def scatter(d_table: Array, bags: Bags, d_out: Array) -> None:
+        _scatter(d_table, bags, d_out, zeros(width))
+
+    kernels = SimpleNamespace()
+    for kernel in (forward, backward, look_up, scatter):
+        # Cached code is linked by name, so two widths under one name could run each other's.
+        kernel.__qualname__ = f"{kernel.__name__}_{width}"
+        setattr(kernels, kernel.__name__, njit(cache=True)(kernel))
+    return kernels
+
+
+def suits(table: Tensor) -> bool:
+    """Whether these kernels can run on `table`."""
+    return table.is_cpu and table.dtype is torch.float32 and table.shape[1] <= MAX_WIDTH
+
+
+def embed(table: Tensor, bags: Bags) -> Tensor:
+    """The encoder alone, for each bag of table rows."""
+    return _Embed.apply(table, bags)
 
 
 def run(table: Tensor, dense: Tensor, sizes: Sizes, bags: Bags, extra: Tensor | None) -> Tensor:
@@ -177,11 +215,23 @@ def run(table: Tensor, dense: Tensor, sizes: Sizes, bags: Bags, extra: Tensor | 
 def _evaluate(
     table: Tensor, dense: Tensor, extra: Tensor | None, sizes: Sizes, bags: Bags
 ) -> tuple[Tensor, Any, Array]:
-    count = len(bags[1]) - 1
-    second = np.empty((count, 0), np.float32) if extra is None else array(extra)
-    inputs = array(dense), sizes, bags, second
-    out, layers = _kernels(table.shape[1])[0](array(table), *inputs)
+    second = np.empty((len(bags[2]), 0), np.float32) if extra is None else array(extra)
+    inputs, rows = (array(dense), sizes, bags, second), array(table)
+    out, layers = _kernels(rows.shape[1]).forward(rows, *inputs)
     return torch.from_numpy(out), inputs, layers
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, bags: Bags) -> Tensor:
+        ctx.shape, ctx.bags = table.shape, bags
+        return torch.from_numpy(_kernels(table.shape[1]).look_up(array(table), bags))
+
+    @staticmethod
+    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, None]:
+        d_table = torch.zeros(ctx.shape, dtype=torch.float32)
+        _kernels(ctx.shape[1]).scatter(d_table.numpy(), ctx.bags, array(d_out[0]))
+        return d_table, None
 
 
 class _Fused(torch.autograd.Function):
@@ -194,7 +244,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor | None, ...]:
         d_table = torch.zeros_like(ctx.saved_tensors[0])
-        backward = _kernels(d_table.shape[1])[1]
+        backward = _kernels(d_table.shape[1]).backward
         d_dense, d_extra = backward(d_table.numpy(), ctx.inputs, ctx.layers, array(d_out[0]))
         d_extra = torch.from_numpy(d_extra) if ctx.needs_input_grad[2] else None
         return d_table, torch.from_numpy(d_dense), d_extra, None, None

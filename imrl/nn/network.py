@@ -10,13 +10,14 @@ from torch.nn.functional import linear
 from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
 from imrl.nn import fused
-from imrl.nn.embedding import GridEncoder
+from imrl.nn.table import TableEncoder
 
 
 class Network(nn.Module):
     """A ReLU MLP whose first layer is `encoder`, and which may take a second, flat input.
 
-    On a `GridEncoder`, on CPU, it runs as one compiled call. That path has first derivatives only.
+    On a grid, vector or category encoder, on CPU, it runs as one compiled call. That path has
+    first derivatives only.
 
     Args:
         encoder: maps the first input to `[*B, hidden]`, with no activation at its end.
@@ -41,7 +42,7 @@ class Network(nn.Module):
         self.encoder: Any = encoder
         self.sizes = extra, depth, outputs
         self.hidden = hidden = hidden or getattr(encoder, "hidden", DEFAULTS.hidden)
-        self.fusable = type(encoder) is GridEncoder and encoder.hidden == hidden <= fused.MAX_WIDTH
+        self.fusable = type(encoder).forward is TableEncoder.forward and encoder.hidden == hidden
         dense = torch.zeros(extra * hidden + ((depth - 1) * hidden + outputs) * (hidden + 1))
         side, middle, head, _ = fused.unpack(dense, hidden, self.sizes)
         side.normal_(std=0.2)
@@ -55,11 +56,11 @@ class Network(nn.Module):
         given = 0 if extra is None else extra.shape[-1]
         if given != sizes[0]:
             raise ImrlError(f"this Network has extra={sizes[0]}, but got {given} more inputs.")
-        if self.fusable and dense.is_cpu and dense.dtype is torch.float32:
-            batch = inputs.shape[:-3]
+        if self.fusable and fused.suits(table := encoder.weight):
+            batch = encoder.batch(inputs)
             if extra is not None and (len(batch) != 1 or extra.shape[:-1] != batch):
                 extra = extra.expand(*batch, given).reshape(-1, given)
-            out = fused.run(encoder.weight, dense, sizes, encoder.bags(inputs), extra)
+            out = fused.run(table, dense, sizes, encoder.bags(inputs), extra)
             return out if len(batch) == 1 else out.view(*batch, sizes[2])
 
         side, middle, head, bias = fused.unpack(dense, self.hidden, sizes)

@@ -1,16 +1,21 @@
 """Generalised advantage estimation for each reward stream."""
 
+import math
+
+import numpy as np
 import torch
+from numba import njit
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from imrl.config import DEFAULTS, Config
 from imrl.errors import ImrlError
 from imrl.keys import read, shaped
 from imrl.modules import MosaicCritic
+from imrl.nn.arrays import array, tensor_like
 
+Array = np.ndarray
 MEMORY = 10  # batches in the moving average of the deviation
 
 
@@ -25,6 +30,7 @@ class MosaicAdvantage(TensorDictModuleBase):
     of a first sparse reward count in full, while the noise left in a solved task does not.
 
     The learner's value target leaves out the level that its payments give to all values alike.
+    `("learner", "weight")` is 0 where a learner was not active, and the loss leaves that out.
 
     `rewards` maps a stream's name to its reward's key under `"next"`: by default the market's.
     """
@@ -52,57 +58,85 @@ class MosaicAdvantage(TensorDictModuleBase):
         self.rewards: dict[str, NestedKey] = {name: (name, "reward") for name in critic.streams}
         self.in_keys = [*critic.in_keys, "next"]
         self.out_keys = [
-            (stream, name) for stream in critic.streams for name in ("advantage", "value_target")
+            *(
+                (stream, name)
+                for stream in critic.streams
+                for name in ("advantage", "value_target")
+            ),
+            (self.keys.learner, "weight"),
         ]
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not tensordict.ndim:
             raise ImrlError("the advantage needs a batch whose last dimension is time.")
-        time, after = tensordict.ndim - 1, read(tensordict, "next")
+        keys, after = self.keys, read(tensordict, "next")
         # Where the following frame does not continue this one. Elsewhere its value is reused.
         cut = read(after, "done").squeeze(-1).clone()
         cut[..., -1] = True
         if (trajectory := tensordict.get(("collector", "traj_ids"), None)) is not None:
             cut[..., :-1] |= trajectory[..., :-1] != trajectory[..., 1:]
-        needed = after.select(*self.critic.in_keys, self.keys.observation, strict=False)
-        at_cuts = self.critic.values(needed[cut])
+        needed = after.select(*self.critic.in_keys, keys.observation, strict=False)
+        at_cuts, values = self.critic.values(needed[cut]), self.critic.values(tensordict)
+        active = tensordict.get(
+            keys.active, torch.ones_like(values[keys.learner], dtype=torch.bool)
+        )
+        tensordict.set((keys.learner, "weight"), active.float())
 
-        for index, (stream, value) in enumerate(self.critic.values(tensordict).items()):
+        def steps(entry: Tensor) -> Array:
+            """As `[B, T, N]`."""
+            return array(entry).reshape(math.prod(cut.shape[:-1]), cut.shape[-1], -1)
+
+        for index, (stream, value) in enumerate(values.items()):
             key = self.rewards[stream]
-            reward = shaped(read(after, key, "Add InformationMarket."), value.shape, key)
-            following = value.roll(-1, time).index_put_((cut,), at_cuts[stream])
-            terminated = _flag(after, stream, "terminated", value)
-            if key == (self.keys.learner, "reward"):
-                paid = after.get(self.keys.reward, reward) - reward
-                reward = reward + self._rebate(paid, terminated)
-            done = _flag(after, stream, "done", value) | _spread(cut, value)
-            advantage, target = generalized_advantage_estimate(
-                self.gamma, self.lmbda, value, following, reward, done, terminated, time_dim=time
+            reward = steps(shaped(read(after, key, "Add InformationMarket."), value.shape, key))
+            following = value.roll(-1, cut.ndim - 1).index_put_((cut,), at_cuts[stream])
+            terminated, done = (
+                np.broadcast_to(steps(after.get((stream, name), read(after, name))), reward.shape)
+                for name in ("terminated", "done")
             )
-            deviation, mean = torch.std_mean(advantage, correction=0)
-            if deviation.isfinite():
-                self.recent[index].lerp_(deviation, 1 / MEMORY)
-                self.widest[index].clamp_(min=self.recent[index])
-            self.scale[index] = deviation + self.floor * self.widest[index] + 1e-8
-            advantage = (advantage - mean) / self.scale[index]
-            tensordict.set((stream, "advantage"), advantage).set((stream, "value_target"), target)
+            counted = (
+                steps(active) if stream == keys.learner else steps(active).max(-1, keepdims=True)
+            )
+            if key == (keys.learner, "reward") and keys.reward in after.keys(include_nested=True):
+                reward = reward + self._rebate(
+                    steps(after.get(keys.reward)) - reward, terminated, counted
+                )
+            errors = reward + self.gamma * steps(following) * ~terminated - steps(value)
+            advantage = _accumulate(errors, done | steps(cut), self.gamma * self.lmbda)
+            target = tensor_like(advantage.reshape(value.shape), value) + value
+            advantage = self._normalised(advantage, counted, index).reshape(value.shape)
+            tensordict.set((stream, "advantage"), tensor_like(advantage, value))
+            tensordict.set((stream, "value_target"), target)
         return tensordict
 
-    def _rebate(self, paid: Tensor, terminated: Tensor) -> Tensor:
+    def _normalised(self, advantage: Array, counted: Array, index: int) -> Array:
+        played = advantage[counted] if counted.any() else advantage
+        with np.errstate(invalid="ignore", over="ignore"):  # the loss reports what is not finite
+            mean, deviation = played.mean(), float(played.std(dtype=np.float64))
+            if math.isfinite(deviation):
+                self.recent[index] += (deviation - self.recent[index].item()) / MEMORY
+                self.widest[index].clamp_(min=self.recent[index])
+            self.scale[index] = scale = deviation + self.floor * self.widest[index].item() + 1e-8
+            return (advantage - mean) / scale
+
+    def _rebate(self, paid: Array, terminated: Array, counted: Array) -> Array:
         """Shaping by a constant potential, which cancels the mean payment and changes no choice.
 
         Without it, the first charges lower every value. When the gate then shuts, the values of
         rarely seen states stay low, and the learner is taught to keep away from anything new.
         """
-        shares = torch.where(terminated, 1.0, 1 - self.gamma)
-        return shares * (paid.mean() / shares.mean().clamp(min=1e-8))
+        shares = np.where(terminated, 1, 1 - self.gamma).astype(paid.dtype) * counted
+        return shares * (paid.sum() / max(shares.sum(), 1e-8))
 
 
-def _flag(after: TensorDictBase, stream: str, name: str, like: Tensor) -> Tensor:
-    own = after.get((stream, name), None)
-    return _spread(read(after, name) if own is None else own, like)
-
-
-def _spread(flag: Tensor, like: Tensor) -> Tensor:
-    return flag.view(*flag.shape, *[1] * (like.ndim - flag.ndim)).expand_as(like)
+@njit(cache=True)
+def _accumulate(errors: Array, done: Array, decay: float) -> Array:
+    """Each step's error, plus the decayed errors that follow it in its episode."""
+    out = errors.copy()
+    for b in range(out.shape[0]):
+        for t in range(out.shape[1] - 2, -1, -1):
+            for n in range(out.shape[2]):
+                if not done[b, t, n]:
+                    out[b, t, n] += decay * out[b, t + 1, n]
+    return out

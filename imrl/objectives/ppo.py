@@ -1,26 +1,26 @@
 """PPO for a game in which each side has its own reward."""
 
-import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from numba import njit
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
-from torch.nn.functional import mse_loss
+from torch import Tensor, nn
+from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss
 
 from imrl.config import DEFAULTS, Config
 from imrl.errors import ImrlError
 from imrl.keys import Keys, key_sets, read
 from imrl.modules import Choice, MosaicCritic
-from imrl.nn.arrays import array
+from imrl.nn.arrays import array, tensor_like
 from imrl.objectives.advantage import MosaicAdvantage
 from imrl.objectives.replay import replay, replayed_modules, require_keys
+from imrl.objectives.terms import Array, Terms, clipped, squared_error
 
 
 class MosaicPPOLoss(ClipPPOLoss):
@@ -97,16 +97,18 @@ class MosaicPPOLoss(ClipPPOLoss):
         self.prices = {each.price: each for each in self.sets}
         self.inquiries = {each.inquiry for each in self.sets}
         decisions = {*self.prices, *self.inquiries, self.sets[0].action}
-        self.chain = replayed_modules(actor_network, decisions)
-        written = {key for module in self.chain for key in module.out_keys}
-        self.messengers = [each for each in self.sets if each.message in written]
+        self.chain = [
+            (module, [each for each in self.sets if each.message in module.out_keys])
+            for module in replayed_modules(actor_network, decisions)
+        ]
+        self.recurrent = any(isinstance(each, nn.RNNBase) for each in actor_network.modules())
 
     @property
     def in_keys(self) -> list[NestedKey]:
         """What a minibatch must hold."""
         policy, critic = self.actor_network, self.critic_network
         needed = [*policy.in_keys, *policy.out_keys, *critic.in_keys, *self.advantage.out_keys]
-        return list(dict.fromkeys(needed))
+        return [key for key in dict.fromkeys(needed) if key[0] != "next"]
 
     @property
     def out_keys(self) -> list[NestedKey]:
@@ -124,55 +126,100 @@ class MosaicPPOLoss(ClipPPOLoss):
             self.advantage.rewards[stream] = key or (stream, "reward")
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        out: dict[str, Tensor] = {}
-        advantages = {}
-        for stream, value in self.critic_network.values(tensordict).items():
-            hint = "Call loss.advantage(batch) before drawing minibatches."
-            advantages[stream] = read(tensordict, (stream, "advantage"), hint)
-            _add(out, "loss_critic", mse_loss(value, read(tensordict, (stream, "value_target"))))
-        out["loss_critic"] = out["loss_critic"] * self.critic_coeff
+        return self.terms(tensordict).tensors(self.advantage.scale.device)
 
+    def terms(self, tensordict: TensorDictBase) -> Terms:
+        """What `forward` returns, before it is made into tensors."""
+        hint = "Call loss.advantage(batch) before drawing minibatches."
+        active = read(tensordict, (self.sets[0].learner, "weight"), hint)
+        played = array(active).reshape(tensordict.numel(), -1)
+        terms, weights = Terms(), _shares(played)
+        advantages = self._add_critics(terms, tensordict, played, weights)
         now, choices, messages = self._replay(tensordict)
-        learner = self.sets[0].learner
         for choice in choices:
-            if keys := self.prices.get(choice.key):
-                advantage = self._explorer_advantage(advantages, keys)
-                if (charge := tensordict.get(keys.charge, None)) is not None:
-                    # While nothing is charged, a price could only learn to signal for free.
-                    advantage = advantage * charge
-                _add(out, "loss_price", self._clipped(choice, advantage, out, "price_"))
-            elif choice.key in self.inquiries:
-                _add(out, "loss_gate", self._clipped(choice, advantages[learner], out, "gate_"))
-                _add_bonus(out, "gate_bonus", choice, self.gate_bonus_coeff)
-            else:
-                _add(out, "loss_objective", self._clipped(choice, advantages[learner], out, ""))
-                _add_bonus(out, "entropy", choice, self.entropy_coeff)
-                if self.message_advantage == "explorer":
-                    for keys, message in messages.items():
-                        advantage = self._explorer_advantage(advantages, keys)
-                        loss = self._clipped(choice, advantage, {}, "")
-                        _add(out, "loss_message", _reroute(loss, now.get(keys.message), message))
-
+            self._add_choice(terms, choice, now, advantages, weights)
+            if self.message_advantage == "explorer" and choice.key == self.sets[0].action:
+                for keys, message in messages.items():
+                    # The actor read a stand-in, so that this gradient reaches the message alone.
+                    value, *_, slopes = self._clip(choice, _of(advantages, keys), weights, 0.0)
+                    pull = _pull(choice.score.parameters, slopes[0], now.get(keys.message))
+                    terms.add("loss_message", value, message, pull)
         for keys in self.sets:
             inquiry = now.get(keys.inquiry, None)
             if inquiry is not None and inquiry.requires_grad:
-                paid = inquiry * read(now, keys.price) * now.get(keys.charge, 1.0)
-                _add(out, "loss_cost", paid.mean() / self.advantage.scale[0])
+                cost = (read(now, keys.price) + now.get(keys.fee, 0)) * now.get(keys.charge, 1)
+                slopes = _flat(cost) * weights / self.advantage.scale[0].item()
+                terms.add("loss_cost", float(slopes @ _flat(inquiry)), inquiry, slopes)
         for keys, message in messages.items() if self.trust_region else ():
-            drift = mse_loss(message, read(tensordict, keys.message)) * message.shape[-1]
-            _add(out, "loss_trust_region", drift * self.trust_region)
-        return TensorDict(out, [])
+            bought = weights * (_flat(read(tensordict, keys.inquiry)) != 0)
+            pair = (
+                array(each).reshape(len(bought), -1)
+                for each in (message, tensordict.get(keys.message))
+            )
+            value, slopes = squared_error(*pair, bought, self.trust_region)
+            terms.add("loss_trust_region", value, message, slopes)
+        return terms
+
+    def _add_critics(
+        self, terms: Terms, tensordict: TensorDictBase, played: Array, weights: Array
+    ) -> dict[str, Array]:
+        """Returns each stream's advantage, for each frame and learner."""
+        critic, advantages, learners = self.critic_network, {}, played.shape[1]
+        scale = self.critic_coeff.item() / critic.scale**2
+        for stream, value in critic.values(tensordict).items():
+            own = read(tensordict, stream)
+            advantages[stream], shares = _flat(read(own, "advantage")), weights
+            if learners > 1 and stream != self.sets[0].learner:
+                advantages[stream] = advantages[stream].repeat(learners)
+                shares = _shares(played.max(1))
+            pair = (array(each).reshape(-1, 1) for each in (value, read(own, "value_target")))
+            error, slopes = squared_error(*pair, shares, scale)
+            terms.add("loss_critic", error, value, slopes)
+        return advantages
+
+    def _add_choice(
+        self,
+        terms: Terms,
+        choice: Choice,
+        now: TensorDictBase,
+        advantages: dict[str, Array],
+        weights: Array,
+    ) -> None:
+        advantage = advantages[self.sets[0].learner]
+        if keys := self.prices.get(choice.key):
+            name, prefix, bonus_name, coeff = "price", "price_", None, 0.0
+            advantage = _of(advantages, keys)
+            if (charge := now.get(keys.charge, None)) is not None:
+                # While nothing is charged, a price could only learn to signal for free.
+                advantage = advantage * _flat(charge)
+        elif choice.key in self.inquiries:
+            name, prefix, bonus_name, coeff = "gate", "gate_", "gate_bonus", self.gate_bonus_coeff
+        else:
+            name, prefix, bonus_name, coeff = "objective", "", "entropy", self.entropy_coeff.item()
+        value, bonus, divergence, slopes = self._clip(choice, advantage, weights, coeff)
+        terms.add(f"loss_{name}", value, choice.score.parameters, slopes[0])
+        terms.add(f"{prefix}kl_approx", divergence)
+        if bonus_name:
+            terms.add(bonus_name, bonus)
+            terms.add(f"loss_{bonus_name}", -coeff * bonus, choice.score.parameters, slopes[1])
+
+    def _clip(self, choice: Choice, advantage: Array, weights: Array, coeff: float) -> Any:
+        _, values, slopes = choice.score
+        collected, epsilon = _flat(choice.collected_log_prob), self.clip_epsilon.item()
+        return clipped(values, slopes, collected, advantage, weights, epsilon, coeff)
 
     def _replay(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, list[Choice], dict[Keys, Tensor]]:
         """The batch under the present weights, its sampled decisions, and its learned messages."""
+        if self.recurrent and tensordict.ndim < 2:
+            raise ImrlError("a recurrent policy learns on [B, T]: use minibatches(sequences=True).")
         now, choices, messages = tensordict.copy(), [], {}
-        for module in self.chain:
-            if choice := replay(module, now):
-                choices.append(choice)
-            for keys in self.messengers:
-                if keys.message in module.out_keys:
+        with set_recurrent_mode(True) if self.recurrent else nullcontext():
+            for module, messenger in self.chain:
+                if choice := replay(module, now):
+                    choices.append(choice)
+                for keys in messenger:
                     messages[keys] = message = read(now, keys.message)
                     if self.message_advantage == "explorer":
                         now.set(keys.message, message.detach().requires_grad_())
@@ -183,66 +230,25 @@ class MosaicPPOLoss(ClipPPOLoss):
             )
         return now, choices, messages
 
-    def _explorer_advantage(self, advantages: dict[str, Tensor], keys: Keys) -> Tensor:
-        if keys.explorer not in advantages:
-            raise ImrlError(
-                f"{keys.explorer!r} learns on its own reward: give MosaicCritic its net."
-            )
-        advantage = advantages[keys.explorer]
-        return advantage if keys.group is None else advantage.unsqueeze(-1)
 
-    def _clipped(
-        self, choice: Choice, advantage: Tensor, out: dict[str, Tensor], prefix: str
-    ) -> Tensor:
-        log_prob = choice.log_prob.flatten()
-        slopes, value, divergence = _clip(
-            array(log_prob),
-            array(choice.collected_log_prob).reshape(-1),
-            array(advantage).reshape(-1),
-            self.clip_epsilon.item(),
-        )
-        _add(out, f"{prefix}kl_approx", torch.scalar_tensor(divergence))
-        return log_prob.dot(torch.from_numpy(slopes).to(log_prob.device)) + value
+def _flat(tensor: Tensor) -> Array:
+    return array(tensor).reshape(-1)
 
 
-def _add_bonus(out: dict[str, Tensor], name: str, choice: Choice, weight: Tensor | float) -> None:
-    if choice.bonus is not None:
-        bonus = choice.bonus.mean()
-        _add(out, name, bonus.detach())
-        _add(out, f"loss_{name}", bonus * -weight)
+def _shares(played: Array) -> Array:
+    """Weights that give a mean over what was played."""
+    return played.reshape(-1) / (int(np.count_nonzero(played)) or 1)
 
 
-def _add(out: dict[str, Tensor], name: str, value: Tensor) -> None:
-    out[name] = out[name] + value if name in out else value
+def _of(advantages: dict[str, Array], keys: Keys) -> Array:
+    if keys.explorer not in advantages:
+        raise ImrlError(f"{keys.explorer!r} learns on its own reward: give MosaicCritic its net.")
+    return advantages[keys.explorer]
 
 
-def _reroute(loss: Tensor, stand_in: Tensor, message: Tensor) -> Tensor:
-    """`loss`, with its gradient at `stand_in` sent to `message` and to nothing else."""
-    if not loss.requires_grad:
-        return loss
-    (gradient,) = torch.autograd.grad(loss, stand_in, retain_graph=True)
-    return loss.detach() + ((message - message.detach()) * gradient).sum()
-
-
-@njit(cache=True)
-def _clip(
-    log_prob: np.ndarray, collected: np.ndarray, advantage: np.ndarray, epsilon: float
-) -> tuple[np.ndarray, float, float]:
-    """PPO's loss, -mean(min(ratio A, clip(ratio) A)), as `slopes @ log_prob + constant`.
-
-    Returns the slopes, the constant and an estimate of the KL divergence.
-    """
-    count = len(log_prob)
-    if len(collected) != count or count % len(advantage):
-        raise ValueError("a log-probability must have one number for each learner and frame")
-    slopes, constant, divergence = np.zeros_like(log_prob), 0.0, 0.0
-    share = count // len(advantage)  # an explorer's advantage serves all of its learners
-    for i in range(count):
-        ratio, gain = math.exp(log_prob[i] - collected[i]), advantage[i // share] / count
-        if (ratio - 1) * gain > epsilon * abs(gain):
-            constant -= gain + epsilon * abs(gain)
-        else:
-            slopes[i] = -ratio * gain
-            constant += slopes[i] * (1 - log_prob[i])
-        divergence += ratio - 1 - (log_prob[i] - collected[i])
-    return slopes, constant, divergence / count
+def _pull(outputs: Tensor, slopes: Array, inputs: Tensor) -> Array | None:
+    """The slopes in `inputs` of what has `slopes` in `outputs`."""
+    if not outputs.requires_grad:
+        return None
+    given = tensor_like(slopes.reshape(outputs.shape), outputs)
+    return array(torch.autograd.grad(outputs, inputs, given, retain_graph=True)[0])

@@ -1,13 +1,15 @@
 """Going over a collected batch with the present weights, for any chain of TensorDict modules."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase, TensorDictSequential
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 
 from imrl.errors import ImrlError
 from imrl.keys import Keys, read
 from imrl.modules import Choice, MosaicModule
+from imrl.modules.base import leaves
+from imrl.nn.distributions import Score
 
 
 def replayed_modules(
@@ -20,7 +22,7 @@ def replayed_modules(
     """
     modules = []
     recomputed: set[NestedKey] = set()
-    for module in _leaves(policy):
+    for module in leaves(policy):
         learns = any(parameter.requires_grad for parameter in module.parameters())
         if not learns and recomputed.isdisjoint(module.in_keys):
             continue
@@ -41,7 +43,7 @@ def replayed_modules(
 def require_keys(policy: TensorDictModuleBase, sets: Collection[Keys]) -> None:
     """Refuse a policy whose price or gate the loss would mistake for something else."""
     known = {(each.price, each.inquiry, each.message) for each in sets}
-    for module in _leaves(policy):
+    for module in leaves(policy):
         keys = getattr(module, "keys", None)
         if isinstance(keys, Keys) and (keys.price, keys.inquiry, keys.message) not in known:
             raise ImrlError(
@@ -66,12 +68,4 @@ def replay(module: TensorDictModuleBase, tensordict: TensorDictBase) -> Choice |
         entropy = distribution.entropy()
     except NotImplementedError:  # TanhNormal has no closed form
         entropy = -distribution.log_prob(distribution.rsample())
-    return Choice(key, log_prob, read(tensordict, module.log_prob_key), entropy)
-
-
-def _leaves(module: TensorDictModuleBase) -> Iterator[TensorDictModuleBase]:
-    if isinstance(module, TensorDictSequential):
-        for child in module.module.children():
-            yield from _leaves(child)
-    else:
-        yield module
+    return Choice(key, Score.of(log_prob, entropy), read(tensordict, module.log_prob_key))

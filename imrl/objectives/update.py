@@ -11,6 +11,7 @@ from torch import Tensor
 from imrl.config import DEFAULTS, Config
 from imrl.errors import ImrlError
 from imrl.objectives.ppo import MosaicPPOLoss
+from imrl.objectives.terms import Terms
 
 
 class NonFiniteLoss(ImrlError):
@@ -41,32 +42,39 @@ class PPOUpdate:
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Returns the means of the loss's outputs, and of `grad_norm`."""
-        frames = self.loss.advantage(batch).select(*self.loss.in_keys, strict=False)
-        rows = []
+        loss, rows = self.loss, []
+        frames = loss.advantage(batch).select(*loss.in_keys, strict=False)
+        extended = type(loss).forward is not MosaicPPOLoss.forward  # a subclass's terms count too
         for _ in range(self.epochs):
-            for minibatch in minibatches(frames, self.minibatch):
-                out = dict(self.loss(minibatch).items())
-                row = {name: value.item() for name, value in out.items()}
-                if not math.isfinite(sum(row.values())):
+            for part in minibatches(frames, self.minibatch, sequences=loss.recurrent):
+                terms = Terms.of(loss(part)) if extended else loss.terms(part)
+                if not math.isfinite(sum(terms.values.values())):
                     raise NonFiniteLoss("the loss is not finite.")
-                terms = [value for name, value in out.items() if name.startswith("loss_")]
-                rows.append(row | {"grad_norm": self.optimizer.step(terms, self.lr)})
+                norm = self.optimizer.step(terms.gradient(self.optimizer.parameters), self.lr)
+                rows.append(terms.values | {"grad_norm": norm})
         return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
 
 
-def minibatches(frames: TensorDictBase, size: int) -> Sequence[TensorDictBase]:
-    """A batch's frames, shuffled and cut into near-equal parts of at most `size`."""
-    frames = frames.reshape(-1)
+def minibatches(
+    frames: TensorDictBase, size: int, *, sequences: bool = False
+) -> Sequence[TensorDictBase]:
+    """A batch's frames, shuffled and cut into near-equal parts of at most `size`.
+
+    With `sequences`, each environment's steps stay together and in order, as a recurrent policy
+    needs them. A part is then `[B, T]`, with at least one sequence.
+    """
+    steps = frames.shape[-1:] if sequences else ()
+    frames = frames.reshape(-1, *steps)
     order = torch.randperm(len(frames))
     shuffled = frames.apply(lambda tensor: tensor.index_select(0, order.to(tensor.device)))
-    return shuffled.chunk(math.ceil(len(frames) / size))
+    return shuffled.chunk(math.ceil(len(frames) / max(1, size // math.prod(steps))))
 
 
 class ClippedAdam:
-    """Backpropagation, clipping of the gradient's norm and an Adam step, in three calls.
+    """Clipping of the gradient's norm, and an Adam step.
 
     On networks this small, the bookkeeping of `torch.optim.Adam` and `clip_grad_norm_` takes
-    longer than their arithmetic, so this calls their kernels directly.
+    longer than their arithmetic, so this calls Adam's kernel directly.
     """
 
     def __init__(self, parameters: Iterable[Tensor], max_norm: float) -> None:
@@ -85,13 +93,12 @@ class ClippedAdam:
             for tensor, value in zip(tensors, saved[name], strict=True):
                 tensor.copy_(value)
 
-    def step(self, terms: Sequence[Tensor], lr: float) -> float:
-        """Descend the sum of `terms`. Returns the gradient's norm before clipping."""
-        total = torch.stack(list(terms)).sum()
-        found = torch.autograd.grad(total, self.parameters, allow_unused=True)
+    def step(self, found: Sequence[Tensor | None], lr: float) -> float:
+        """Descend the gradient `found` for each parameter. Returns its norm before clipping."""
         # The kernel takes every tensor to be laid out like its parameter.
         gradients = [each.contiguous() for each in found if each is not None]
-        norm = torch.stack(torch._foreach_norm(gradients)).norm().item()
+        flat = [each.view(-1) for each in gradients]
+        norm = math.sqrt(torch.stack([each.dot(each) for each in flat]).sum().item())
         if not math.isfinite(norm):
             raise NonFiniteLoss("the loss's gradient is not finite.")
         reached = [each is not None for each in found]

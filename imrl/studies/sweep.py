@@ -106,11 +106,11 @@ def sweep(
 
 def _require_runnable(configs: list[Config]) -> None:
     """Meet a wrong task or factory once, before any folder exists."""
-    from imrl.envs.tasks import survey
+    from imrl.envs import make_env
     from imrl.training.assembly import load_factory
 
-    for env in {config.env for config in configs}:
-        survey(env)
+    for env, count in {(config.env, config.num_envs) for config in configs}:
+        make_env(env, count if ":" in env else 1).close()
     for factory in {config.factory for config in configs} - {""}:
         load_factory(factory)
 

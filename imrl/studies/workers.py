@@ -28,7 +28,7 @@ RETRIES = 3  # after the loss of a Ray worker
 
 def run_one(config: Config, patience: float = 0) -> str | None:
     """Start or resume one run of a study. Returns its error, if any."""
-    from imrl.training.loop import train
+    from imrl.training.train import train
 
     folder = RunFolder(str(config.out))
     try:
@@ -56,7 +56,7 @@ def _child(config: Config, pipe: Any) -> None:
 
 def local(configs: list[Config], workers: int) -> Generator[Ended, None, None]:
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    context.set_forkserver_preload(["imrl.training.loop", "wandb"])
+    context.set_forkserver_preload(["imrl.training.train", "wandb"])
     waiting = configs[::-1]
     running: dict[Any, tuple[Any, Config, Any]] = {}
     try:

@@ -1,131 +1,193 @@
-"""The networks and modules that a `Config` asks for."""
+"""The policy and the loss that a `Config` asks for."""
 
-import pkgutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
 
-import torch
+from tensordict import NestedKey
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 
 from imrl.config import Config
-from imrl.envs import MiniGridBatch, make_env
-from imrl.errors import ImrlError
+from imrl.envs import TaskEnv
+from imrl.errors import ImrlError, imported
+from imrl.keys import Keys
 from imrl.modules import (
+    ChannelFee,
     ExplorerMessage,
     FixedPrice,
     InformationValue,
     InquiryGate,
+    MessageMemory,
     MosaicActor,
     MosaicCritic,
     RandomGate,
+    Recurrence,
 )
-from imrl.nn import DRU, ConvEncoder, GridEncoder, Network
+from imrl.modules.memory import HALF_LIVES
+from imrl.nn import DRU
 from imrl.objectives import MosaicPPOLoss
-
-
-def make_network(
-    config: Config,
-    env: MiniGridBatch,
-    key: str,
-    outputs: int,
-    *,
-    small: bool = False,
-    **options: Any,
-) -> Network:
-    """A default network that reads `key`, which is `"observation"` or `"state"`."""
-    shape = env.observation_spec[key].shape[1:]
-    hidden, depth = config.hidden, 2
-    if small and config.small_heads:
-        hidden, depth = max(1, hidden // 4), 1
-    encoder: ConvEncoder | GridEncoder
-    if key == "state" and config.encoder == "cnn":
-        encoder = ConvEncoder(shape, env.objects, hidden)
-    else:
-        encoder = GridEncoder(shape, env.objects, hidden, centred=key == "state")
-    return Network(encoder, outputs, hidden=hidden, depth=depth, **options)
+from imrl.training.networks import is_per_learner, make_network
 
 
 def make_policy(
-    config: Config, env: MiniGridBatch, gate: TensorDictModuleBase | None = None
+    config: Config, env: TaskEnv, gate: TensorDictModuleBase | None = None
 ) -> TensorDictSequential:
-    """The policy of `config.setup`: price, gate, message and actor, or the actor alone.
+    """The policy of `config.setup`: prices, fee, gates, messages, memory and actor, as it needs.
 
     Given a `gate`, it is `immarl` with that gate: the usual body of a factory of your own.
+    If it has a memory, call `env.carry(policy)` before collecting.
     """
     if gate is None and config.factory:
         policy = load_factory(config.factory)(config.replace(setup="immarl"), env)
         if not isinstance(policy, TensorDictModuleBase):
             raise ImrlError(f"{config.factory} must return a policy, not {type(policy).__name__}.")
         return policy
-    setup = config.setup if gate is None else "immarl"
-    informed = setup != "standard"
-    received = config.message_size + 1 if informed else 0
-    net = make_network(config, env, "observation", env.actions, extra=received)
-    actor = MosaicActor(net, env.action_spec, informed=informed)
-    if not informed:
-        return TensorDictSequential(actor)
-    net = make_network(config, env, "state", config.message_size, gain=1.0)
-    message = ExplorerMessage(net)
-    if setup != "immarl":
-        coin = RandomGate(1.0 if setup == "complete" else config.inquiry_rate)
-        return TensorDictSequential(FixedPrice(0.0), coin, message, actor)
-    price = _make_price(config, env)
-    if gate is None:
-        net = make_network(config, env, "observation", 1, small=True, extra=1)
-        gate = InquiryGate(net, DRU(config.dru, config.dru_noise))
-    return TensorDictSequential(price, gate, message, actor)
+    if gate is not None:
+        config = config.replace(setup="immarl")
+    sets, informed = env.sets, config.setup != "standard"
+    sold = sets if informed else ()
+    received = sum(_message_size(config, env, keys) + 1 for keys in sold)
+    context = _kept(config, env) | (
+        {sets[0].own("history"): config.hidden} if config.recurrent else {}
+    )
+    outputs = env.actions or 2 * env.action_shape[-1]
+    net = make_network(
+        config, env, sets[0].observation, outputs, extra=received + sum(context.values())
+    )
+    actor = MosaicActor(
+        net, env.full_action_spec, informed=informed, context=list(context), keys=sets
+    )
+
+    messages: list[TensorDictModuleBase] = []
+    for keys in sold:
+        messages += _make_message(config, env, keys)
+    if config.recurrent:
+        if env.learners and not config.share_parameters:
+            raise ImrlError("recurrent learners share one GRU, so they need share_parameters.")
+        net = make_network(
+            config, env, sets[0].observation, config.hidden, extra=received, gain=1.0
+        )
+        messages.append(
+            Recurrence(net, config.hidden, informed=informed, learners=env.learners, keys=sets)
+        )
+    if config.setup != "immarl":
+        rate = 1.0 if config.setup == "complete" else config.inquiry_rate
+        if config.setup == "random" and config.budget is not None:
+            rate = config.budget / len(sets)
+        free = [
+            each
+            for keys in sold
+            for each in (FixedPrice(0.0, keys=keys), RandomGate(rate, keys=keys))
+        ]
+        return TensorDictSequential(*free, *messages, actor)
+    prices = [_make_price(config, env, keys) for keys in sets]
+    if config.budget is not None or config.channel_cost:
+        scale = config.price_scale * reward_scale(config, env)
+        prices.append(ChannelFee(config.channel_cost, config.budget, scale=scale, keys=sets[0]))
+    gates = [_make_gate(config, env, at) for at in range(len(sets))] if gate is None else [gate]
+    return TensorDictSequential(*prices, *gates, *messages, actor)
 
 
-def _make_price(config: Config, env: MiniGridBatch) -> TensorDictModuleBase:
+def reward_scale(config: Config, env: TaskEnv) -> float:
+    """The unit of prices."""
+    return config.reward_scale or env.scales.reward
+
+
+def price_ceiling(config: Config, env: TaskEnv) -> float | None:
+    """The most that a learned price can be, in the task's own reward."""
+    return config.price_ceiling and config.price_ceiling * reward_scale(config, env)
+
+
+def _message_size(config: Config, env: TaskEnv, keys: Keys) -> int:
+    given = env.observation_spec.get(keys.message, None)
+    return config.message_size if given is None else given.shape[-1]
+
+
+def _kept(config: Config, env: TaskEnv) -> dict[NestedKey, int]:
+    """The size of each kept message."""
+    if not config.keep_message or config.setup == "standard":
+        return {}
+    return {keys.kept: _message_size(config, env, keys) + len(HALF_LIVES) for keys in env.sets}
+
+
+def _recalled(config: Config, env: TaskEnv) -> dict[NestedKey, int]:
+    """The size of each memory that the learner has before this step's offer."""
+    before = env.sets[0].own("history_before")
+    return _kept(config, env) | ({before: config.hidden} if config.recurrent else {})
+
+
+def _make_price(config: Config, env: TaskEnv, keys: Keys) -> TensorDictModuleBase:
     if config.fixed_price is not None:
-        return FixedPrice(config.fixed_price, warmup=config.warmup, ramp=config.ramp)
+        return FixedPrice(config.fixed_price, warmup=config.warmup, ramp=config.ramp, keys=keys)
     return InformationValue(
-        make_network(config, env, "state", 1, small=True),
-        scale=config.price_scale,
+        make_network(config, env, keys.state, 1, small=True),
+        scale=config.price_scale * reward_scale(config, env),
         noise=config.price_noise,
-        ceiling=config.price_ceiling,
+        ceiling=price_ceiling(config, env),
         warmup=config.warmup,
         ramp=config.ramp,
+        keys=keys,
     )
 
 
-def load_factory(name: str) -> Callable[[Config, MiniGridBatch], TensorDictSequential]:
+def _make_gate(config: Config, env: TaskEnv, at: int) -> InquiryGate:
+    """It sees every price, and what the gates before it bought, so as not to buy twice."""
+    keys = env.sets[at]
+    rivals = [each.price for each in env.sets if each != keys]
+    context = {each.inquiry: 1 for each in env.sets[:at]} | _recalled(config, env)
+    extra = len(env.sets) + sum(context.values())
+    return InquiryGate(
+        make_network(config, env, keys.observation, 1, small=True, extra=extra),
+        DRU(config.dru, config.dru_noise),
+        unit=reward_scale(config, env),
+        rivals=rivals,
+        context=list(context),
+        keys=keys,
+    )
+
+
+def _make_message(config: Config, env: TaskEnv, keys: Keys) -> list[TensorDictModuleBase]:
+    """The message's module, unless the task gives one, and its memory if the learner has that."""
+    size, source, state = _message_size(config, env, keys), None, None
+    if env.observation_spec.get(keys.message, None) is None:
+        source = ExplorerMessage(make_network(config, env, keys.state, size, gain=1.0), keys=keys)
+        state = env.observation_spec[keys.state][0]
+    modules = [] if source is None else [source]
+    if config.keep_message:
+        return [*modules, MessageMemory(size, source, state, learners=env.learners, keys=keys)]
+    return list(modules)
+
+
+def load_factory(name: str) -> Callable[[Config, TaskEnv], TensorDictSequential]:
     """Import `package.module:factory`."""
-    try:
-        factory = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ImrlError(f"cannot import the setup {name!r}: {error}") from error
-    if not callable(factory):
+    if not callable(factory := imported(name, "setup")):
         raise ImrlError(f"the setup {name!r} must be a function of a config and an environment.")
     return factory
 
 
-def forked_streams() -> AbstractContextManager[None]:
-    """A context that puts PyTorch's random streams back as it found them, and wakes no GPU."""
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    return torch.random.fork_rng(devices)
-
-
-def open_env(config: Config, num_envs: int, seed: int) -> MiniGridBatch:
-    """The task of `config`, on its device."""
-    if config.device == "cpu":
-        return make_env(config.env, num_envs, seed)
-    if (torch.device(config.device).index or 0) >= torch.cuda.device_count():
-        raise ImrlError(f"PyTorch finds no device {config.device!r}. Use the device 'cpu'.")
-    return make_env(config.env, num_envs, seed).to(config.device)
-
-
-def make_loss(config: Config, env: MiniGridBatch, policy: TensorDictSequential) -> MosaicPPOLoss:
+def make_loss(config: Config, env: TaskEnv, policy: TensorDictSequential) -> MosaicPPOLoss:
     """The loss for `policy`, with a new critic."""
-    learner = make_network(config, env, config.critic_input, 1)
-    explorer_learns = any(isinstance(module, InformationValue) for module in policy.modules()) or (
-        config.message_advantage == "explorer" and config.setup != "standard"
+    source = env.task.state_key if config.critic_input == "state" else env.sets[0].observation
+    context = {key: size for key, size in _recalled(config, env).items() if key in policy.in_keys}
+    if (env.learners and not is_per_learner(env, source)) or not __import__("os").environ.get("CTX"):
+        context = {}
+    learner = make_network(config, env, source, 1, extra=sum(context.values()))
+    sellers = {each.keys for each in policy.modules() if isinstance(each, InformationValue)}
+    if config.message_advantage == "explorer" and config.setup != "standard":
+        sellers = set(env.sets)
+    explorers = [
+        make_network(config, env, keys.state, 1, small=True, team=True) if keys in sellers else None
+        for keys in env.sets
+    ]
+    critic = MosaicCritic(
+        learner,
+        explorers,
+        learner_key=source,
+        context=list(context),
+        scale=max(env.scales.value, reward_scale(config, env)),
+        keys=env.sets,
     )
-    explorer = make_network(config, env, "state", 1, small=True) if explorer_learns else None
     return MosaicPPOLoss(
         policy,
-        MosaicCritic(learner, explorer, learner_key=config.critic_input),
+        critic,
         gamma=config.gamma,
         lmbda=config.lmbda,
         clip_epsilon=config.clip_epsilon,

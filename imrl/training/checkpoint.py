@@ -18,9 +18,7 @@ def write_checkpoint(folder: RunFolder, state: dict[str, Any]) -> None:
     write_atomically(folder.checkpoint, content.getvalue())
 
 
-@contextmanager
-def read_checkpoint(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    """The checkpoint's content. A failure to apply it is reported as its not fitting the run."""
+def read_checkpoint(folder: RunFolder) -> dict[str, Any]:
     path = folder.checkpoint
     if not path.exists():
         raise ImrlError(f"{path} is missing.")
@@ -30,13 +28,20 @@ def read_checkpoint(folder: RunFolder) -> Iterator[dict[str, Any]]:
         if zipfile.ZipFile(content).testzip() is not None:
             raise ValueError("a checksum is wrong")
         content.seek(0)
-        state = torch.load(content, map_location="cpu", weights_only=True)
+        return torch.load(content, map_location="cpu", weights_only=True)
     except Exception as error:  # damage surfaces as any of a dozen kinds
         raise ImrlError(
             f"{path} is damaged, or holds more than tensors and plain values "
             f"({type(error).__name__}). Nothing was changed."
         ) from error
+
+
+@contextmanager
+def fitting(folder: RunFolder) -> Iterator[None]:
+    """Report a failure to apply a checkpoint as its not fitting the run."""
     try:
-        yield state
-    except (KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise ImrlError(f"{path} does not fit {folder.config}: {error}") from error
+        yield
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, ImrlError):
+            raise
+        raise ImrlError(f"{folder.checkpoint} does not fit {folder.config}: {error}") from error

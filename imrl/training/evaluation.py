@@ -1,24 +1,30 @@
 """Evaluation in execution mode."""
 
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import count
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from imrl.config import DEFAULTS, Config
+from imrl.envs import TaskEnv
 from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, key_sets, read
 from imrl.metrics import summarise
 from imrl.modules import MessageMask, MosaicActor, execution_mode
-from imrl.training.assembly import forked_streams, open_env
-from imrl.training.run import Run, load
-from imrl.transforms.metrics import step_totals
+from imrl.training.opening import evaluation_env, forked_streams
+from imrl.training.run import Run, as_run
+from imrl.transforms.metrics import sellers, step_totals
 
-MOST_ENVS = 1024
+LONGEST = 100_000  # steps in an episode
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
 
 
 def evaluate(
@@ -40,47 +46,81 @@ def evaluate(
         seed: seeds the sampled actions, and the default `env`. PyTorch's own stream is untouched.
         keys: by default, those of the policy's `MosaicActor` or `MessageMask`.
     """
+    episodes, seed = checked(episodes, seed)
+    with staged(subject, env, episodes, seed) as (policy, env):
+        sets = keys_of(policy, keys)
+        torch.manual_seed(seed)
+        rounds = range(0, episodes, env.batch_size.numel())
+        totals = [play(policy, env, sets, episodes - begun) for begun in rounds]
+    return summarise(torch.cat(totals), sellers(sets))
+
+
+def checked(episodes: int, seed: int) -> tuple[int, int]:
+    """Both as integers, or an error that names the one that is out of range."""
     try:
-        checked = Config(final_episodes=episodes, seed=seed)
+        config = Config(final_episodes=episodes, seed=seed)
     except ImrlError as error:
         raise ImrlError(str(error).replace("final_", "")) from None
-    episodes, seed = checked.final_episodes, checked.seed
-    if isinstance(subject, str | os.PathLike):
-        subject = load(subject)
-    if isinstance(subject, Run):
-        if env is None:
-            env = evaluation_env(subject.config, episodes, (0, seed))
-        subject = subject.policy
-    if env is None:
-        raise ImrlError("to evaluate a live policy, pass an environment too.")
+    return config.final_episodes, config.seed
 
-    if keys is None:
-        masks = (each for each in subject.modules() if isinstance(each, MosaicActor | MessageMask))
-        keys = next((each.sets or each.keys for each in masks), KEYS)
-    sets, size, finished = key_sets(keys), env.batch_size.numel(), []
+
+@contextmanager
+def staged(
+    subject: Any, env: EnvBase | None, episodes: int, seed: int
+) -> Iterator[tuple[TensorDictModuleBase, EnvBase]]:
+    """The policy of `subject` and an environment for it, within execution mode."""
+    if isinstance(subject, Run | str | os.PathLike):
+        run = as_run(subject)
+        if env is None:
+            with (
+                closing(evaluation_env(run.config, run.env, episodes, (0, seed))) as opened,
+                staged(run.policy, opened, episodes, seed) as stage,
+            ):
+                yield stage
+            return
+        subject = run.policy
+    if env is None:
+        raise ImrlError("a live policy needs an environment too.")
     with (
         torch.no_grad(),
         forked_streams(),
         execution_mode(),
         set_exploration_type(ExplorationType.RANDOM),  # for TorchRL's stock actors
     ):
-        torch.manual_seed(seed)
-        for begun in range(0, episodes, size):
-            step, totals = env.reset(), torch.zeros((), dtype=torch.float64)
-            counted = torch.arange(begun, begun + size).view(env.batch_size) < episodes
-            playing = counted.clone()
-            while playing.any():
-                taken, step = env.step_and_maybe_reset(subject(step))
-                added = step_totals(taken, read(taken, ("next", sets[0].reward)), sets).cpu()
-                mask = playing.view(*playing.shape, *[1] * (added.ndim - playing.ndim))
-                totals = totals + added.double() * mask
-                playing &= ~read(taken, ("next", "done")).squeeze(-1).cpu()
-            finished.append(totals[counted].flatten(0, -2))
-    return summarise(torch.cat(finished))
+        yield subject, env.carry(subject) if isinstance(env, TaskEnv) else env
 
 
-def evaluation_env(config: Config, episodes: int, stream: tuple[int, int]) -> EnvBase:
-    """The task of `config`, seeded by a count of frames and a seed, apart from any training."""
-    frames, seed = stream
-    rounds = math.ceil(episodes / MOST_ENVS)
-    return open_env(config, math.ceil(episodes / rounds), (frames + 1) << 32 | seed)
+def keys_of(policy: TensorDictModuleBase, keys: Keys | Sequence[Keys] | None) -> tuple[Keys, ...]:
+    """`keys`, or else those that the policy's actor reads."""
+    masks = (each for each in policy.modules() if isinstance(each, MosaicActor | MessageMask))
+    return key_sets(keys or next((each.sets or each.keys for each in masks), KEYS))
+
+
+def steps(policy: Policy, env: EnvBase, most: int) -> Iterator[tuple[TensorDictBase, Tensor]]:
+    """One episode in each of the first `most` environments: every step, and who was still in it."""
+    step, playing = env.reset(), torch.arange(env.batch_size.numel()).view(env.batch_size) < most
+    try:
+        for length in count():
+            if length == LONGEST:
+                raise ImrlError(f"an episode passed {LONGEST:,} steps. Give the task a time limit.")
+            if isinstance(env, TaskEnv):
+                env.engine.idle[:] = ~playing.numpy()
+            taken, step = env.step_and_maybe_reset(policy(step))
+            yield taken, playing
+            playing = playing & ~read(taken, ("next", "done")).squeeze(-1).cpu()
+            if not playing.any():
+                return
+    finally:
+        if isinstance(env, TaskEnv):
+            env.engine.idle[:] = False
+
+
+def play(policy: Policy, env: EnvBase, sets: Sequence[Keys], most: int) -> Tensor:
+    """The totals of one episode in each of the first `most` environments, one row each."""
+    totals = torch.zeros((), dtype=torch.float64)
+    for taken, playing in steps(policy, env, most):
+        added = step_totals(taken, read(taken, ("next", sets[0].reward)), sets).cpu()
+        totals = totals + added.double() * playing.view(
+            *playing.shape, *[1] * (added.ndim - playing.ndim)
+        )
+    return totals.reshape(-1, *totals.shape[len(env.batch_size) :])[:most]

@@ -1,91 +1,23 @@
-"""`train`: the loop that logs, evaluates and saves around a `Trainer`."""
+"""The loop that logs, evaluates and saves around a `Trainer`."""
 
-import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from typing import Any
 
-import torch
 from torchrl.checkpoint import StopOnSignal
 from tqdm import tqdm
 
-from imrl.config import MOVABLE, Config
-from imrl.errors import ImrlError, Interrupted
+from imrl.errors import Interrupted
 from imrl.objectives.update import NonFiniteLoss
-from imrl.training.assembly import forked_streams
-from imrl.training.checkpoint import read_checkpoint, write_checkpoint
-from imrl.training.evaluation import evaluate, evaluation_env
+from imrl.training import settling
+from imrl.training.checkpoint import write_checkpoint
+from imrl.training.evaluation import evaluate
 from imrl.training.folder import RunFolder, write_json
-from imrl.training.run import Run, require_trust
+from imrl.training.opening import evaluation_env
+from imrl.training.run import Run
 from imrl.training.tracking import Tracker
 from imrl.training.trainer import Trainer
-
-
-def train(
-    config: Config | None = None,
-    *,
-    resume: str | os.PathLike[str] | None = None,
-    allow_import: bool = False,
-    progress: bool = True,
-    **settings: Any,
-) -> Run:
-    """Train one run, and write its folder.
-
-    Args:
-        config: the settings. Keyword `settings` override them, or stand in for them.
-        resume: the folder of a run to go on with. Of the settings, only `frames`, `device`,
-            `threads` and `wandb` may then be given.
-        allow_import: let a resumed run import the setup that its folder names.
-        progress: show a progress bar on stderr.
-    """
-    settings = (config.model_dump(exclude_unset=True) if config else {}) | settings
-    if resume is None:
-        config = Config(**settings)
-        if config.fixed_price is not None and config.setup in ("standard", "complete", "random"):
-            raise ImrlError(f"fixed_price has no use in {config.setup!r}, which pays nothing.")
-        if config.out is not None:
-            RunFolder(config.out).require_unused()
-        with _isolated(config):
-            trainer = Trainer(config)  # first, so that bad settings leave no folder behind
-            folder = RunFolder.for_new_run(config)
-            with folder.locked():
-                folder.require_unused()
-                folder.write_config(config)
-                write_checkpoint(folder, trainer.state_dict())
-                return _run(trainer, folder, progress)
-
-    folder = RunFolder(resume)
-    require_trust(folder.read_config()[0], allow_import)
-    if fixed := settings.keys() - MOVABLE - {"frames"}:
-        raise ImrlError(f"a resumed run keeps its settings. Leave out: {', '.join(sorted(fixed))}.")
-    with folder.locked():
-        stored, run_id = folder.read_config()
-        config = stored.extended(settings.pop("frames", stored.frames)).replace(**settings)
-        with _isolated(config):
-            trainer = Trainer(config)
-            if folder.checkpoint.exists() or folder.read_rows() or folder.summary.exists():
-                with read_checkpoint(folder) as state:
-                    trainer.load_state_dict(state)
-                folder.drop_rows_after(trainer.frames)
-            else:
-                write_checkpoint(folder, trainer.state_dict())
-            folder.write_config(config, run_id)
-            folder.error.unlink(missing_ok=True)
-            return _run(trainer, folder, progress)
-
-
-@contextmanager
-def _isolated(config: Config) -> Iterator[None]:
-    """Set PyTorch's threads, and leave them and its random stream as they were found."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(config.threads)
-    try:
-        with forked_streams():
-            yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class _Stop(StopOnSignal):
@@ -95,7 +27,8 @@ class _Stop(StopOnSignal):
             super().__call__(number, frame)
 
 
-def _run(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
+def run_loop(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
+    """Train to the end of the run, or until a signal stops it."""
     config, first = trainer.config, trainer.frames + trainer.config.batch
     tracker = Tracker(config, folder.read_config()[1], folder.path)
     bar = tqdm(
@@ -114,6 +47,10 @@ def _run(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
         with bar, _Stop() as stop:
             while trainer.frames < config.frames:
                 trainer.step()
+                if trainer.frames >= config.frames:
+                    settling.settle(
+                        trainer.policy, lambda: _play(trainer, settling.EPISODES, 1)["eq"]
+                    )
                 bar.update(config.batch)
                 if trainer.frames == first:  # at once, however rarely the bar redraws
                     bar.refresh()
@@ -140,15 +77,19 @@ def _run(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
         ) from None
     finally:
         tracker.finish(failed=trainer.frames < config.frames)
-    return Run(config, trainer.policy, trainer.frames, folder.path, summary)
+    return Run(config, trainer.policy, trainer.env, trainer.frames, folder.path, summary)
 
 
 def _evaluation(trainer: Trainer) -> dict[str, Any]:
     config, frames = trainer.config, trainer.frames
     episodes = config.eval_episodes if frames < config.frames else config.final_episodes
-    env = evaluation_env(config, episodes, (frames, config.seed))
-    means = evaluate(trainer.policy, env, episodes=episodes, seed=(config.seed + frames) % 2**32)
-    return {f"eval/{name}": value for name, value in means.items()}
+    return {f"eval/{name}": value for name, value in _play(trainer, episodes, frames).items()}
+
+
+def _play(trainer: Trainer, episodes: int, stream: int) -> dict[str, Any]:
+    config, seed = trainer.config, (trainer.config.seed + stream) % 2**32
+    with closing(evaluation_env(config, trainer.env, episodes, (stream, config.seed))) as env:
+        return evaluate(trainer.policy, env, episodes=episodes, seed=seed)
 
 
 def _summary(rows: list[dict[str, Any]], trainer: Trainer) -> dict[str, Any]:

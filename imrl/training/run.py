@@ -8,18 +8,24 @@ from typing import Any
 from tensordict.nn import TensorDictSequential
 
 from imrl.config import Config
-from imrl.errors import ImrlError
-from imrl.training.assembly import forked_streams, make_policy, open_env
-from imrl.training.checkpoint import read_checkpoint
+from imrl.envs import TaskEnv
+from imrl.envs.survey import Scales
+from imrl.training.assembly import make_policy
+from imrl.training.checkpoint import fitting, read_checkpoint
 from imrl.training.folder import RunFolder
+from imrl.training.opening import forked_streams, open_env, source_of
 
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """What `train` and `load` return. `summary` is `None` until the run has finished."""
+    """What `train` and `load` return. `summary` is `None` until the run has finished.
+
+    `env` is there for its `task`, specs and `scales`. `make_env(run.env)` makes one to step.
+    """
 
     config: Config
     policy: TensorDictSequential
+    env: TaskEnv
     frames: int
     folder: Path
     summary: dict[str, Any] | None
@@ -28,26 +34,28 @@ class Run:
         return f"Run({str(self.folder)!r}, frames={self.frames}, summary={self.summary})"
 
 
-def load(folder: str | os.PathLike[str], *, allow_import: bool = False) -> Run:
+def load(folder: str | os.PathLike[str], *, env: Any = None, allow_import: bool = False) -> Run:
     """The run in `folder`, at its last checkpoint, on the CPU.
 
-    A run with a setup of the user's own names code to import, which needs `allow_import`.
+    A setup or an environment of the user's own names code to import, which needs `allow_import`.
+    A run that was trained on an object needs that again, as `env`.
     """
     files = RunFolder(folder)
     config = files.read_config()[0].replace(device="cpu")
-    require_trust(config, allow_import)
+    source = source_of(config, env, allow_import)
+    state = read_checkpoint(files)
+    opened = open_env(config, source, config.num_envs if ":" in config.env or env else 1, 0)
+    with fitting(files):
+        opened.scales = Scales(*state.get("scales", ()))
     with forked_streams():
-        policy = make_policy(config, open_env(config, 1, 0))
-    with read_checkpoint(files) as state:
+        policy = make_policy(config, opened)
+    with fitting(files):
         policy.load_state_dict(state["policy"])
         frames = state["frames"]
-    return Run(config, policy, frames, files.path, files.read_summary(config.frames))
+    opened.close()
+    return Run(config, policy, opened, frames, files.path, files.read_summary(config.frames))
 
 
-def require_trust(config: Config, allow_import: bool) -> None:
-    """Refuse to import code on the word of a run's folder alone."""
-    if config.factory and not allow_import:
-        raise ImrlError(
-            f"this run's setup would import and call {config.factory!r}. If you trust it, "
-            "pass --allow-import, or allow_import=True in Python."
-        )
+def as_run(subject: Run | str | os.PathLike[str]) -> Run:
+    """`subject`, or the run in that folder."""
+    return subject if isinstance(subject, Run) else load(subject)

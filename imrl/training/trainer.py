@@ -8,20 +8,20 @@ from torchrl.collectors import Collector
 from torchrl.envs import Compose
 
 from imrl.config import Config
-from imrl.modules import advance_schedules
+from imrl.envs import TaskEnv
+from imrl.modules import ChannelFee, advance_schedules
 from imrl.objectives import PPOUpdate
 from imrl.objectives.update import NonFiniteLoss
-from imrl.training.assembly import make_loss, make_policy, open_env
+from imrl.training.assembly import make_loss, make_policy, price_ceiling
 from imrl.transforms import InformationMarket, InformationMetrics, MetricLog
 
 
 class Trainer:
     """The public components, put together as `config` asks."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, env: TaskEnv) -> None:
         torch.manual_seed(config.seed)
-        self.config = config
-        self.env = open_env(config, config.num_envs, config.seed)
+        self.config, self.env = config, env
         self.policy = make_policy(config, self.env).to(config.device)
         self.loss = make_loss(config, self.env, self.policy).to(config.device)
         self.update = PPOUpdate(
@@ -30,13 +30,15 @@ class Trainer:
             minibatch=config.minibatch,
             max_grad_norm=config.max_grad_norm,
         )
-        self.metrics = InformationMetrics()
-        self.log = MetricLog(ceiling=config.price_ceiling if config.fixed_price is None else None)
+        self.metrics = InformationMetrics(env.sets)
+        ceiling = price_ceiling(config, env) if config.fixed_price is None else None
+        self.log = MetricLog(env.sets, ceiling=ceiling)
+        self.fees = [each for each in self.policy.modules() if isinstance(each, ChannelFee)]
         self.collector = Collector(
-            self.env,
+            env.carry(self.policy),
             self.policy,
             frames_per_batch=config.batch,
-            postproc=Compose(InformationMarket(), self.metrics),
+            postproc=Compose(InformationMarket(env.sets), self.metrics),
             track_traj_ids=False,
             return_same_td=True,
             auto_register_policy_transforms=False,
@@ -61,12 +63,14 @@ class Trainer:
         self.last_good = before  # only now is it known that they give a finite loss
         self.log.add(batch)
         self.frames += self.config.batch
-        advance_schedules(self.policy, self.frames)
+        advance_schedules(self.policy, self.frames, batch)
         self.seconds += time.perf_counter() - begun
 
     def row(self) -> dict[str, Any]:
         """The training metrics since the last row."""
         train = self.log.row()
+        if self.fees:
+            train["fee"] = self.fees[0].fee
         self.episodes += train["episodes"]
         return (
             {"frames": self.frames, "episodes": self.episodes}
@@ -83,7 +87,8 @@ class Trainer:
             "policy": self.policy.state_dict(),
             "advantage": self.loss.advantage.state_dict(),  # the critic is part of it
             "optimizer": self.update.optimizer.state_dict(),
-            "env": self.env.engine.save(),
+            "env": self.env.save(),
+            "scales": tuple(self.env.scales),
             "carried": self.metrics.carried,
             "log": (self.log.episodes, self.log.trade),
             "rng": torch.get_rng_state(),
@@ -100,7 +105,7 @@ class Trainer:
         self.update.optimizer.load_state_dict(state["optimizer"])
         self.last_good = [each.clone() for each in self.weights]
         self.collector.reset(restore=state["env"])
-        if self.env.compiled:  # MiniGrid itself starts new episodes
+        if self.env.compiled:  # other engines start new episodes
             self.metrics.carried = state["carried"]
         self.log.episodes, self.log.trade = state["log"]
         torch.manual_seed(self.config.seed + self.frames)  # for CUDA, whose stream is not saved

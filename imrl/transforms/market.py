@@ -12,25 +12,38 @@ from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, key_sets, read, shaped
 
 
-def purchase(tensordict: TensorDictBase, keys: Keys, reward: Tensor) -> tuple[Tensor, Tensor]:
-    """What each learner bought from one explorer, and what it paid. Both are like `reward`."""
+def purchase(
+    tensordict: TensorDictBase, keys: Keys, reward: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """What each learner bought from one explorer, what it paid, and what the explorer earned.
+
+    All are like `reward`. The last two differ by any channel fee.
+    """
     inquiry = tensordict.get(keys.inquiry, None)
     if inquiry is None:
-        return torch.zeros_like(reward), torch.zeros_like(reward)
+        nothing = torch.zeros_like(reward)
+        return nothing, nothing, nothing
     inquiry = shaped(inquiry, reward.shape, keys.inquiry).detach().to(reward.dtype)
     price = read(tensordict, keys.price, "For a free message, add FixedPrice(0) to the policy.")
-    paid = inquiry * shaped(price, reward.shape, keys.price).detach()
-    charge = tensordict.get(keys.charge, None)
-    return inquiry, paid if charge is None else paid * shaped(charge, reward.shape, keys.charge)
+    price = shaped(price, reward.shape, keys.price).detach()
+    charge, fee, active = (
+        None if (entry := tensordict.get(key, None)) is None else shaped(entry, reward.shape, key)
+        for key in (keys.charge, keys.fee, keys.active)
+    )
+    inquiry = inquiry if active is None else inquiry * active
+    charged = inquiry if charge is None else inquiry * charge
+    earned = charged * price
+    return inquiry, earned if fee is None else earned + charged * fee, earned
 
 
 class InformationMarket(Transform):
     """Writes each side's reward under `"next"`, and leaves the task's reward as it is.
 
-    A learner pays `inquiry * price * price_charge`. `("learner", "reward")` is its task reward
-    less what it paid. `("explorer", "reward")` is the sum of the learners' task rewards plus what
-    that explorer was paid. A step with no inquiry key bought nothing. With a group, the market
-    also writes a `"done"` and a `"terminated"` under `"learner"`, shaped like the reward.
+    A learner pays `inquiry * (price + fee) * price_charge`. `("learner", "reward")` is its task
+    reward less what it paid. `("explorer", "reward")` is the sum of the learners' task rewards plus
+    what that explorer was paid, which leaves out the fee. A step with no inquiry key bought
+    nothing, and nor did a learner that is not `"active"`. With a group, the market also writes a
+    `"done"` and a `"terminated"` under `"learner"`, shaped like the reward.
 
     It keeps no state. Append it to an environment, after anything that changes rewards or skips
     frames, or call it on a batch of steps.
@@ -52,8 +65,8 @@ class InformationMarket(Transform):
         reward = net = read(after, self.keys.reward)
         shaped(reward, (*self.keys.learners(tensordict), 1), self.keys.reward)
         for keys in self.sets:
-            _, paid = purchase(tensordict, keys, reward)
-            net, earned = net - paid, reward + paid
+            _, paid, revenue = purchase(tensordict, keys, reward)
+            net, earned = net - paid, reward + revenue
             after.set((keys.explorer, "reward"), earned if keys.group is None else earned.sum(-2))
         for name in self.flags:
             flag = read(after, name).unsqueeze(-2) | after.get((self.keys.group, name), False)

@@ -1,6 +1,7 @@
 """Per-episode totals of the game, and their means as a log row."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,22 +16,40 @@ from imrl.metrics import equilibrium_quotient, summarise, value_of_information
 from imrl.transforms.market import purchase
 
 TOTALS = ("return", "paid", "inquiries", "steps")
-FIELDS = (*TOTALS, "eq", "voi")
 _NEEDS_MARKET = "Put InformationMarket, with the same keys, before InformationMetrics."
 
 
+def sellers(sets: Sequence[Keys]) -> list[str]:
+    """The explorers that have totals of their own: all of them, if there are several."""
+    return [keys.explorer for keys in sets] if len(sets) > 1 else []
+
+
+def _columns(sets: Sequence[Keys]) -> list[str]:
+    return [
+        *TOTALS,
+        *(f"{name}_{each}" for name in sellers(sets) for each in ("inquiries", "revenue")),
+    ]
+
+
 def step_totals(tensordict: TensorDictBase, reward: Tensor, sets: Sequence[Keys]) -> Tensor:
-    """What one step adds to each learner's `TOTALS`, along the last dimension."""
-    inquiries, paid = zip(*(purchase(tensordict, keys, reward) for keys in sets), strict=True)
-    columns = [reward, sum(paid[1:], paid[0]), sum(inquiries[1:], inquiries[0])]
-    return torch.cat([*columns, torch.ones_like(reward)], -1)
+    """What one step adds to each learner's totals, as `summarise` takes them."""
+    inquiries, paid, revenue = zip(
+        *(purchase(tensordict, keys, reward) for keys in sets), strict=True
+    )
+    active = tensordict.get(sets[0].active, None)
+    steps = torch.ones_like(reward) if active is None else active.to(reward.dtype)
+    columns = [reward, sum(paid[1:], paid[0]), sum(inquiries[1:], inquiries[0]), steps]
+    if len(sets) > 1:
+        columns += chain(*zip(inquiries, revenue, strict=True))
+    return torch.cat(columns, -1)
 
 
 class InformationMetrics(Transform):
     """Writes the episode so far under `("next", "episode")`, each entry shaped like the reward.
 
     The entries are `return`, `paid`, `inquiries`, `steps`, `eq` and `voi`, which is NaN where it
-    is undefined. Read them where `("next", "done")` is set, or give the batch to a `MetricLog`.
+    is undefined. Each of several explorers adds `NAME_inquiries` and `NAME_revenue`. Read them
+    where `("next", "done")` is set, or give the batch to a `MetricLog`.
 
     Put it after the market: on an environment, or in a collector's `postproc`. There it reads
     consecutive `[*B, T]` batches, and keeps the totals of unfinished episodes in `carried`.
@@ -38,7 +57,9 @@ class InformationMetrics(Transform):
 
     def __init__(self, keys: Keys | Sequence[Keys] = KEYS, *, out_key: str = "episode") -> None:
         sets = key_sets(keys)
-        super().__init__(in_keys=[sets[0].reward], out_keys=[(out_key, name) for name in FIELDS])
+        fields = [*_columns(sets), "eq", "voi"]
+        super().__init__(in_keys=[sets[0].reward], out_keys=[(out_key, name) for name in fields])
+        self.fields, self.columns = fields, _columns(sets)
         self.sets, self.keys, self.out_key = sets, sets[0], out_key
         self.carried = torch.zeros((), dtype=torch.float64)
         self.trajectory = torch.tensor(-1)
@@ -48,10 +69,10 @@ class InformationMetrics(Transform):
         return step_totals(tensordict, read(after, self.keys.reward), self.sets)
 
     def _write(self, tensordict: TensorDictBase, totals: Tensor) -> TensorDictBase:
-        task_return, paid, inquiries, steps = columns = totals.float().split(1, -1)
+        task_return, paid, inquiries, steps, *_ = columns = totals.float().split(1, -1)
         eq = equilibrium_quotient(inquiries, steps.clamp(min=1))
         values = (*columns, eq, value_of_information(task_return, paid))
-        return tensordict.set(self.out_key, dict(zip(FIELDS, values, strict=True)))
+        return tensordict.set(self.out_key, dict(zip(self.fields, values, strict=True)))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not tensordict.ndim or tensordict.names[-1] != "time":
@@ -81,7 +102,7 @@ class InformationMetrics(Transform):
 
     def _step(self, tensordict: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
         before = read(tensordict, self.out_key, "Reset the environment first.")
-        totals = torch.cat([before.get(name) for name in TOTALS], -1)
+        totals = torch.cat([before.get(name) for name in self.columns], -1)
         return self._write(after, totals + self._added(tensordict, after))
 
     def _call(self, after: TensorDictBase) -> TensorDictBase:
@@ -89,7 +110,7 @@ class InformationMetrics(Transform):
 
     def _reset(self, tensordict: TensorDictBase, reset: TensorDictBase) -> TensorDictBase:
         # TorchRL keeps the old entries of the environments that were not reset.
-        shape = (*self.keys.learners(reset), len(TOTALS))
+        shape = (*self.keys.learners(reset), len(self.columns))
         return self._write(reset, torch.zeros(shape, device=reset.device))
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
@@ -121,20 +142,25 @@ class MetricLog:
     def add(self, batch: TensorDictBase) -> "MetricLog":
         """Take in the episodes that end in `batch`, and all of its offers."""
         episode = read(batch, ("next", self.episode_key), "Add InformationMetrics.")
-        totals = torch.cat([episode.get(name) for name in TOTALS], -1)
-        self.episodes.append(totals[read(batch, ("next", "done")).squeeze(-1)].flatten(0, -2).cpu())
+        totals = torch.cat([episode.get(name) for name in _columns(self.sets)], -1)
+        self.episodes.append(totals[read(batch, ("next", "done")).squeeze(-1)].cpu())
         for keys in self.sets:
             price, inquiry = batch.get(keys.price, None), batch.get(keys.inquiry, None)
             if price is not None and inquiry is not None:
                 capped = price >= (self.ceiling or torch.inf)
-                parts = [torch.ones_like(price), price, inquiry, inquiry * price, inquiry * capped]
+                offered = batch.get(keys.active, torch.ones_like(price)).to(price.dtype)
+                inquiry = inquiry * offered
+                parts = [offered, offered * price, inquiry, inquiry * price, inquiry * capped]
                 self.trade += torch.stack(parts).flatten(1).sum(1, dtype=torch.float64).cpu()
         return self
 
     def row(self) -> dict[str, Any]:
         """The means since the last row. One with nothing to average is `None`."""
         offers, asked, bought, spent, capped = self.trade.tolist()
-        row = summarise(torch.cat([torch.empty(0, len(TOTALS)), *self.episodes])) | {
+        row = summarise(
+            torch.cat(self.episodes or [torch.empty(0, len(_columns(self.sets)))]),
+            sellers(self.sets),
+        ) | {
             "price": asked / offers if offers else None,
             "price_bought": spent / bought if bought else None,
             "at_ceiling": capped / bought if bought and self.ceiling else None,

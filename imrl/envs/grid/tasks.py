@@ -1,5 +1,6 @@
 """Which MiniGrid tasks can run, on which engine, and how their state is written down."""
 
+from contextlib import closing
 from functools import cache
 
 import gymnasium
@@ -10,7 +11,7 @@ from minigrid.core.world_object import WorldObj
 from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
 from minigrid.minigrid_env import MiniGridEnv
 
-from imrl.envs.kernels import AGENT, BOX, DOOR, EMPTY, VIEW
+from imrl.envs.grid.kernels import AGENT, BOX, DOOR, EMPTY, VIEW
 from imrl.errors import ImrlError, suggestion
 
 # Exact classes: a subclass may change the rules.
@@ -39,17 +40,21 @@ _SURVEYED_LEVELS = 32
 
 
 def open_task(env_id: str) -> gymnasium.Env:
-    """MiniGrid's own environment for `env_id`."""
+    """The registered environment `env_id`."""
     if env_id not in gymnasium.registry:
-        known = (name for name in gymnasium.registry if name.startswith("MiniGrid"))
-        raise ImrlError(f"unknown environment {env_id!r}.{suggestion(env_id, known)}")
+        raise ImrlError(f"unknown environment {env_id!r}.{suggestion(env_id, gymnasium.registry)}")
     try:
-        task = gymnasium.make(gymnasium.registry[env_id], disable_env_checker=True)
+        return gymnasium.make(gymnasium.registry[env_id], disable_env_checker=True)
     except (ImportError, gymnasium.error.Error) as error:
         raise ImrlError(f"{env_id} cannot be built: {error}") from error
-    if not isinstance(task.unwrapped, MiniGridEnv):
-        raise ImrlError(f"{env_id} is not a MiniGrid task.")
-    return task
+
+
+def is_minigrid(env_id: str) -> bool:
+    """Whether the registered environment `env_id` is one of MiniGrid's, with its own image."""
+    with closing(open_task(env_id)) as task:
+        space = task.observation_space
+    has_image = isinstance(space, gymnasium.spaces.Dict) and "image" in space.spaces
+    return isinstance(task.unwrapped, MiniGridEnv) and has_image
 
 
 def world(task: gymnasium.Env) -> MiniGridEnv:
@@ -66,7 +71,7 @@ def is_compiled(env_id: str) -> bool:
 
 
 @cache
-def survey(env_id: str) -> tuple[tuple[int, int, int], ...]:
+def objects_of(env_id: str) -> tuple[tuple[int, int, int], ...]:
     """The objects that a task can show. Refuses a task that states its goal only in words."""
     task = world(open_task(env_id))
     refusal = ImrlError(

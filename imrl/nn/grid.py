@@ -3,6 +3,7 @@
 It equals a linear layer on a one-hot grid, but touches only the cells that hold something.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +11,24 @@ import numpy as np
 import torch
 from minigrid.core.constants import OBJECT_TO_IDX
 from numba import njit
-from torch import Tensor, nn
-from torch.nn.functional import embedding_bag
+from torch import Tensor
 
 from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
 from imrl.nn.arrays import array
+from imrl.nn.fused import Bags
+from imrl.nn.table import TableEncoder
 
 EMPTY, AGENT = OBJECT_TO_IDX["empty"], OBJECT_TO_IDX["agent"]
 _ONE = np.uintp(1)  # unsigned indices spare Numba a check for negative ones
 
+# A policy's networks read the same grids one after another, so they share the last scan.
+_last_scans: dict[str, tuple[bytes, Bags]] = {}
+_NO_SCAN: Any = None, None
+_MOST_KEPT = 2**22  # bytes
 
-class GridEncoder(nn.Module):
+
+class GridEncoder(TableEncoder):
     """Maps a `uint8` MiniGrid array `[*B, *shape]` to `[*B, hidden]`.
 
     Args:
@@ -41,39 +48,50 @@ class GridEncoder(nn.Module):
         *,
         centred: bool = False,
     ) -> None:
-        super().__init__()
-        self.shape, self.centred, self.kinds = tuple(shape), centred, len(objects) + 1
-        self.hidden = hidden
-        self.kind_of = np.zeros((16, 8, 8), np.int32)
-        for kind, triple in enumerate(objects, start=1):
-            self.kind_of[triple] = kind
-        side = max(shape[0] - 1, shape[1])
+        side, kinds = max(shape[0] - 1, shape[1]), len(objects) + 1
         if centred:
-            rows = 8 * side + ((2 * side - 3) ** 2 + 1) * self.kinds
+            rows = 8 * side + ((2 * side - 3) ** 2 + 1) * kinds
         else:
-            rows = 1 + shape[0] * shape[1] * self.kinds
-        self.weight = nn.Parameter(torch.randn(rows, hidden) * 0.07)
+            rows = 1 + shape[0] * shape[1] * kinds
+        super().__init__(shape, rows, hidden, 0.07)
+        self.centred, self.kinds = centred, kinds
+        self.layout = repr((self.shape, list(objects), centred))
+        self.kind_of = kinds_of(objects)
 
-    def bags(self, grid: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of `weight` that each grid sums, end to end, and where each grid's start."""
-        if grid.shape[-3:] != self.shape or grid.dtype is not torch.uint8:
-            raise ImrlError(
-                f"this GridEncoder reads uint8 arrays of the shape {list(self.shape)}, "
-                f"but got {grid.dtype} of the shape {list(grid.shape)}."
-            )
-        cells = array(grid).reshape(-1, self.shape[0] * self.shape[1] * 3)
+    def bags(self, grid: Tensor) -> Bags:
         if self.centred:
-            return _centred_bags(cells, self.kind_of, self.kinds, self.shape[1])
-        return _plain_bags(cells, self.kind_of, self.kinds)
+            return scanned(
+                grid, self.layout, _centred_bags, self.kind_of, self.kinds, self.shape[1]
+            )
+        return scanned(grid, self.layout, _plain_bags, self.kind_of, self.kinds)
 
-    def forward(self, grid: Tensor) -> Tensor:
-        rows, starts = (torch.from_numpy(each).to(self.weight.device) for each in self.bags(grid))
-        summed = embedding_bag(rows, self.weight, starts, mode="sum", include_last_offset=True)
-        return summed.view(*grid.shape[:-3], self.hidden)
+
+def scanned(grid: Tensor, layout: str, scan: Any, *args: Any) -> Bags:
+    """What `scan` finds in each flattened grid. `layout` must tell scans and `args` apart."""
+    if grid.dtype is not torch.uint8:
+        raise ImrlError(f"a MiniGrid array must be uint8, not {grid.dtype}.")
+    grids = array(grid)
+    cells = grids.reshape(-1, math.prod(grids.shape[-3:]))
+    known, bags = _last_scans.get(layout, _NO_SCAN)
+    # By content, since a tensor can change in place unseen. `startswith` needs no copy.
+    if known is None or len(known) != cells.size or not known.startswith(cells.data):
+        rows, starts = scan(cells, *args)
+        bags = rows, starts, np.empty((len(starts) - 1, 0), np.float32)
+        if cells.size <= _MOST_KEPT:
+            _last_scans[layout] = cells.tobytes(), bags
+    return bags
+
+
+def kinds_of(objects: Sequence[tuple[int, int, int]]) -> np.ndarray:
+    """The table that `kind_at` reads: 1 + each triple's place in `objects`, and 0 for others."""
+    table = np.zeros((16, 8, 8), np.int32)
+    for kind, triple in enumerate(objects, start=1):
+        table[triple] = kind
+    return table
 
 
 @njit(inline="always")
-def _kind(grids: np.ndarray, i: int, cell: int, kind_of: np.ndarray) -> int:
+def kind_at(grids: np.ndarray, i: int, cell: int, kind_of: np.ndarray) -> int:
     at = np.uintp(3 * cell)
     return kind_of[grids[i, at] & 15, grids[i, at + _ONE] & 7, grids[i, at + _ONE + _ONE] & 7]
 
@@ -93,7 +111,7 @@ def _plain_bags(grids: np.ndarray, kind_of: np.ndarray, kinds: int) -> tuple[Any
             rows[end] = cell
             end += np.uintp(grids[i, np.uintp(3 * cell)] > EMPTY)
         for at in range(first, end):
-            rows[at] = 1 + rows[at] * kinds + _kind(grids, i, rows[at], kind_of)
+            rows[at] = 1 + rows[at] * kinds + kind_at(grids, i, rows[at], kind_of)
         starts[i + 1] = end
     return rows[:end], starts
 
@@ -133,11 +151,11 @@ def _centred_bags(
         for at in range(first, end):
             x, y = rows[at] >> 8, rows[at] & 255
             rows[at] = centre + (x - at_x) * per_x + (y - at_y) * per_y
-            rows[at] += _kind(grids, i, x * height + y, kind_of)
+            rows[at] += kind_at(grids, i, x * height + y, kind_of)
         rows[end], rows[end + _ONE] = heading * side + at_x, (4 + heading) * side + at_y
         end += _ONE + _ONE
         for cell, base in ((width * height, carried), (width * height + 1, centre)):
-            rows[end] = base + _kind(grids, i, cell, kind_of)
+            rows[end] = base + kind_at(grids, i, cell, kind_of)
             end += np.uintp(grids[i, 3 * cell] > EMPTY)
         starts[i + 1] = end
     return rows[:end], starts

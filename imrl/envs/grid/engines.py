@@ -9,47 +9,36 @@ from typing import Any
 import numpy as np
 import torch
 from minigrid.envs import DynamicObstaclesEnv, MemoryEnv
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, Composite
 
-from imrl.envs import kernels
-from imrl.envs.layouts import LayoutPool, draw_level
-from imrl.envs.tasks import encode_state, open_task, world
+from imrl.envs.engine import Engine, Outcome
+from imrl.envs.grid import kernels
+from imrl.envs.grid.layouts import LayoutPool, draw_level
+from imrl.envs.grid.tasks import encode_state, objects_of, open_task, world
 
-Outcome = tuple[np.ndarray, np.ndarray, np.ndarray]  # reward, terminated, truncated; each [n, 1]
 
-
-class Engine:
-    """What both engines hold."""
+class GridEngine(Engine):
+    """What both engines hold. `objects` lists what the task can show."""
 
     def __init__(self, env_id: str, count: int, levels: Sequence[int] | None) -> None:
+        super().__init__(count)
+        self.objects, self.levels = objects_of(env_id), levels
         self.task = task = world(open_task(env_id))
-        self.levels = levels
-        self.rng = np.random.default_rng()
         self.views = np.zeros((count, task.agent_view_size, task.agent_view_size, 3), np.uint8)
         self.grids = np.zeros((count, task.width + 1, task.height, 3), np.uint8)
+        self.action_spec = Categorical(int(task.action_space.n), [count])
+        self.spec = Composite(
+            observation=Bounded(0, kernels.AGENT, self.views.shape, dtype=torch.uint8),
+            state=Bounded(0, kernels.AGENT, self.grids.shape, dtype=torch.uint8),
+            shape=[count],
+        )
 
-    def seed(self, seed: int | None) -> None:
-        """Make all that follows the next full restart depend on `seed` alone."""
-        self.rng = np.random.default_rng(seed)
-
-    def restart(self, which: np.ndarray, *, fresh: bool) -> None:
-        """Begin new episodes at the indices `which`. With `fresh`, no layout is reused."""
-        raise NotImplementedError
-
-    def step(self, actions: np.ndarray) -> Outcome:
-        """Take one action in each environment."""
-        raise NotImplementedError
-
-    def save(self) -> dict[str, Any]:
-        """What `restore` needs, as tensors and plain values."""
-        return {"rng": self.rng.bit_generator.state}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        """Go on from `save`. On MiniGrid itself, that is with new episodes."""
-        self.rng.bit_generator.state = saved["rng"]
-        self.restart(np.arange(len(self.grids)), fresh=True)
+    def look(self) -> dict[str, Tensor]:
+        return {"observation": torch.from_numpy(self.views), "state": torch.from_numpy(self.grids)}
 
 
-class CompiledEngine(Engine):
+class CompiledEngine(GridEngine):
     """Our kernels, on layouts from MiniGrid's generators."""
 
     def __init__(self, env_id: str, count: int, levels: Sequence[int] | None) -> None:
@@ -95,14 +84,15 @@ class CompiledEngine(Engine):
         tensors = {name: torch.tensor(array) for name, array in self._arrays().items()}
         return super().save() | tensors | {"pool": (self.pool.made, self.pool.frames)}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: dict[str, Any]) -> bool:
         self.rng.bit_generator.state = saved["rng"]
         self.pool.made, self.pool.frames = saved["pool"]
         for name, array in self._arrays().items():
             array[:] = saved[name].numpy()
+        return True
 
 
-class MiniGridEngine(Engine):
+class MiniGridEngine(GridEngine):
     """MiniGrid itself, one environment after another."""
 
     def __init__(self, env_id: str, count: int, levels: Sequence[int] | None) -> None:
@@ -115,8 +105,9 @@ class MiniGridEngine(Engine):
             self.views[i], self.grids[i] = observation["image"], encode_state(world(self.tasks[i]))
 
     def step(self, actions: np.ndarray) -> Outcome:
-        outcomes = np.empty((3, len(actions), 1), np.float32)
-        for i, (task, action) in enumerate(zip(self.tasks, actions.tolist(), strict=True)):
-            observation, *outcomes[:, i, 0], _ = task.step(action)
+        outcomes = np.zeros((3, len(actions), 1), np.float32)
+        for i in np.flatnonzero(~self.idle):
+            task = self.tasks[i]
+            observation, *outcomes[:, i, 0], _ = task.step(int(actions[i]))
             self.views[i], self.grids[i] = observation["image"], encode_state(world(task))
         return outcomes[0], outcomes[1] > 0, outcomes[2] > 0

@@ -6,7 +6,7 @@ import numpy as np
 from minigrid.minigrid_env import MiniGridEnv
 from numba import njit
 
-from imrl.envs.tasks import encode_state
+from imrl.envs.grid.tasks import encode_state
 
 POOL_SIZE = 4096
 FIRST_LAYOUTS = 1024

@@ -1,0 +1,1 @@
+"""MiniGrid: which tasks can run, and the engines that step them."""

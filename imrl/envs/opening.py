@@ -1,0 +1,183 @@
+"""`make_env`: from an id, an object or a factory to a batched environment."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import gymnasium
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from torchrl.envs import EnvBase, GymLikeEnv, SerialEnv, TransformedEnv
+
+from imrl.config import DEFAULTS, Config
+from imrl.envs import survey
+from imrl.envs.batched import TaskEnv, guarded
+from imrl.envs.engine import Engine
+from imrl.envs.grid.engines import CompiledEngine, MiniGridEngine
+from imrl.envs.grid.tasks import is_compiled, is_minigrid
+from imrl.envs.task import Task
+from imrl.envs.vector import GymnasiumEngine
+from imrl.envs.wrapped import TorchRLEngine
+from imrl.errors import ImrlError, imported
+
+MAX_LEVELS = 100_000
+
+_announced: set[str] = set()
+
+
+def make_env(
+    env_id: Any,
+    num_envs: int | None = None,
+    seed: int | None = None,
+    levels: Iterable[int] | None = None,
+    *,
+    compiled: bool = True,
+    with_state: bool = True,
+) -> TaskEnv:
+    """A batched task, with no market attached.
+
+    Args:
+        env_id: a `Task`, what a `Task` takes as its source, or the `"package.module:name"` of
+            either. An environment object is copied, and left as it is.
+        num_envs: the batch size. By default 64, or the size of a source that is already a batch.
+        seed: seeds the episodes.
+        levels: play only the layouts of MiniGrid's `reset(seed=level)`.
+        compiled: `False` runs MiniGrid itself, even where the compiled engine has the rules.
+        with_state: `False` writes the learner's view alone, which is faster.
+
+    >>> make_env("MiniGrid-DoorKey-8x8-v0", num_envs=4).reset()["observation"].shape
+    torch.Size([4, 7, 7, 3])
+    """
+    count = DEFAULTS.num_envs if num_envs is None else Config(num_envs=num_envs).num_envs
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise ImrlError(f"seed must be an integer from 0 up, not {seed!r}.")
+    env = _open(env_id, count, with_state, levels=levels, compiled=compiled and None)
+    if num_envs is not None and env.engine.count != count:
+        raise ImrlError(
+            f"this environment is a batch of {env.engine.count}, but num_envs is {count}. "
+            "Make them equal, or give a factory that takes num_envs."
+        )
+    env.set_seed(seed, static_seed=True)
+    return env
+
+
+def _open(source: Any, count: int, with_state: bool, **changes: Any) -> TaskEnv:
+    task, first = _resolve(source, count)
+    task = replace(task, **{name: value for name, value in changes.items() if value is not None})
+    if isinstance(task.source, str) and is_minigrid(task.source):
+        task = replace(task, levels=_checked(task.levels))
+        engine = _grid_engine(task, count)
+    elif task.levels is not None:
+        raise ImrlError("levels are MiniGrid's: they need a MiniGrid id.")
+    else:
+        engine = guarded(_engine, task, first, count)
+    if task.group is not None and not engine.learners:
+        raise ImrlError(f"the key {(task.group, 'action')!r} is missing: there is no such group.")
+    return TaskEnv(task, engine, partial(_survey, task), with_state=with_state)
+
+
+def _survey(task: Task) -> survey.Survey:
+    with torch.random.fork_rng(()):
+        torch.default_generator.manual_seed(0)
+        env = _open(task, survey.ENVS, with_state=True)
+        env.set_seed(0, static_seed=True)
+        found = survey.survey(env, task.keys[0])
+    env.close()
+    return found
+
+
+def _resolve(source: Any, count: int) -> tuple[Task, Any]:
+    """The task, with an id, an environment or its factory as the source; and one environment."""
+    task = source if isinstance(source, Task) else Task(source)
+    found = source = task.source
+    if isinstance(source, str):
+        found = imported(source, "environment") if ":" in source else None
+    elif not isinstance(source, Task | TaskEnv):
+        found = guarded(_maker(source, count))
+    if found is None and isinstance(source, str):
+        return task, None
+    if isinstance(source, str) or isinstance(found, str):
+        return _resolve(replace(task, source=found), count)
+    if not isinstance(found, Task | TaskEnv):
+        return task, found
+    if task != Task(source):
+        raise ImrlError("a Task's source cannot be another Task, nor what make_env returns.")
+    return _resolve(found if isinstance(found, Task) else found.task, count)
+
+
+def _maker(source: Any, count: int) -> Callable[[], Any]:
+    if isinstance(source, gymnasium.Env | VectorEnv | EnvBase):
+        return partial(_copied, source)
+    if not callable(source):
+        return lambda: source
+    takes_count = "num_envs" in inspect.signature(source).parameters
+    return partial(source, num_envs=count) if takes_count else source
+
+
+def _copied(env: Any) -> Any:
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:
+        raise ImrlError(f"this environment cannot be copied ({error}). Give a factory.") from error
+
+
+def _engine(task: Task, first: Any, count: int) -> Engine:
+    if isinstance(task.source, str):
+        spec = gymnasium.registry[task.source]
+        if spec.vector_entry_point and not spec.additional_wrappers:
+            return GymnasiumEngine(gymnasium.make_vec(spec, count, "vector_entry_point"))
+        makers: list[Any] = [partial(gymnasium.make, spec, disable_env_checker=True)] * count
+        return GymnasiumEngine(SyncVectorEnv(makers, False, autoreset_mode=AutoresetMode.DISABLED))
+    makers = [lambda: first] + [_maker(task.source, count)] * (count - 1)
+    if isinstance(first, VectorEnv):
+        return GymnasiumEngine(first)
+    if isinstance(first, gymnasium.Env):
+        envs = SyncVectorEnv(makers, False, autoreset_mode=AutoresetMode.DISABLED)
+        if len({id(each.unwrapped) for each in envs.envs}) < count:
+            raise ImrlError("the factory returned one environment twice. It must make a new one.")
+        return GymnasiumEngine(envs)
+    if not isinstance(first, EnvBase) or len(first.batch_size) > 1:
+        raise ImrlError(
+            f"got {type(first).__name__}, not a Gymnasium environment or a TorchRL one with at "
+            "most one batch dimension. Put a PettingZoo or VMAS one in TorchRL's wrapper."
+        )
+    _require_no_renaming(first)
+    return TorchRLEngine(first if first.batch_size else SerialEnv(count, makers), task.group)
+
+
+def _require_no_renaming(env: EnvBase) -> None:
+    base = env.base_env if isinstance(env, TransformedEnv) else env
+    space = getattr(base, "observation_space", None) if isinstance(base, GymLikeEnv) else None
+    if isinstance(space, gymnasium.spaces.Dict) and {"state", "observation"} & {*space} == {
+        "state"
+    }:
+        raise ImrlError(
+            "TorchRL's GymWrapper renames this environment's 'state' to 'observation', which would "
+            "show it to the learner. Give the Gymnasium environment itself."
+        )
+
+
+def _checked(levels: Iterable[int] | None) -> list[int] | None:
+    if levels is None:
+        return None
+    levels = list(islice(levels, MAX_LEVELS + 1))
+    valid = all(isinstance(level, Integral) and level >= 0 for level in levels)
+    if not valid or not 0 < len(levels) <= MAX_LEVELS:
+        raise ImrlError(f"levels must hold 1 to {MAX_LEVELS:,} integers, none below 0.")
+    return levels
+
+
+def _grid_engine(task: Task, count: int) -> Engine:
+    if task.compiled and is_compiled(task.source):
+        return CompiledEngine(task.source, count, task.levels)
+    engine = MiniGridEngine(task.source, count, task.levels)
+    if task.compiled and task.source not in _announced:
+        _announced.add(task.source)
+        logging.getLogger("imrl").warning("%s runs on MiniGrid itself: the slow path.", task.source)
+    return engine

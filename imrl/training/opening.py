@@ -1,0 +1,63 @@
+"""A run's environments, and keeping their seeds from the caller's random streams."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from imrl.config import Config, is_unnamed
+from imrl.envs import TaskEnv, make_env
+from imrl.errors import ImrlError
+
+MOST_ENVS = 1024  # in an evaluation on MiniGrid
+
+
+def forked_streams() -> AbstractContextManager[None]:
+    """A context that puts PyTorch's random streams back as it found them, and wakes no GPU."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return torch.random.fork_rng(devices)
+
+
+def source_of(config: Config, env: Any, allow_import: bool) -> Any:
+    """What to make a stored run's environment from: `env`, if the caller gave one.
+
+    Refuses to import code on the word of a run's folder alone.
+    """
+    if env is None and is_unnamed(config.env):
+        raise ImrlError(
+            f"this run was trained on the object {config.env}, which its folder cannot build. "
+            "Pass it again in Python, as env=..."
+        )
+    named = [config.factory, config.env if env is None and ":" in config.env else ""]
+    if any(named) and not allow_import:
+        raise ImrlError(
+            f"this run would import and call {' and '.join(map(repr, filter(None, named)))}. "
+            "If you trust it, pass --allow-import, or allow_import=True in Python."
+        )
+    return config.env if env is None else env
+
+
+def open_env(config: Config, source: Any, num_envs: int | None, seed: int) -> TaskEnv:
+    """`source` on the device of `config`, with the state only if `config` has a use for it."""
+    on_gpu = config.device != "cpu"
+    if on_gpu and (torch.device(config.device).index or 0) >= torch.cuda.device_count():
+        raise ImrlError(f"PyTorch finds no device {config.device!r}. Use the device 'cpu'.")
+    with_state = config.setup != "standard" or config.critic_input == "state"
+    with forked_streams():
+        env = make_env(source, num_envs, seed, with_state=with_state)
+    return env.to(config.device) if on_gpu else env
+
+
+def evaluation_env(
+    config: Config, like: TaskEnv, episodes: int, stream: tuple[int, int]
+) -> TaskEnv:
+    """The task of `like`, seeded by a count of frames and a seed, apart from any training.
+
+    Other environments than MiniGrid may be costly or of a fixed size, so they keep `num_envs`.
+    """
+    frames, seed = stream
+    count = (
+        math.ceil(episodes / math.ceil(episodes / MOST_ENVS)) if like.on_grid else config.num_envs
+    )
+    return open_env(config, like.task, count, (frames + 1) << 32 | seed)
