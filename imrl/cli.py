@@ -162,7 +162,11 @@ def _add_setting(parser: argparse.ArgumentParser, name: str, **options: Any) -> 
         if get_origin(kind) is Literal
         for choice in get_args(kind)
     ]
-    text = isinstance(field.default, str) or name == "out" or name.startswith("wandb")
+    text = (
+        isinstance(field.default, str)
+        or name in ("out", "critic_input")
+        or name.startswith("wandb")
+    )
     if get_origin(field.annotation) is tuple:
         options["nargs"] = "+"
     default = "" if field.default in (None, ()) else f" Default: {field.default}."
@@ -170,7 +174,7 @@ def _add_setting(parser: argparse.ArgumentParser, name: str, **options: Any) -> 
         f"--{name.replace('_', '-')}",
         type=str if text else _literal,
         metavar="|".join(choices)
-        or ("TEXT" if text else "BOOL" if field.annotation is bool else "N"),
+        or ("TEXT" if text else "BOOL" if bool in (field.annotation, *kinds) else "N"),
         help=f"{field.description}{default}",
         **options,
     )

@@ -71,8 +71,8 @@ class Config(BaseModel):
     channel_cost: Weight = 0.0
     """A fixed fee for each inquiry, which the explorer does not earn."""
     reward_scale: Positive | None = None
-    """The unit of `price_scale` and `price_ceiling`. By default 1 on MiniGrid, and elsewhere the
-    typical size of a reward in random play."""
+    """The unit of `price_scale` and `price_ceiling`. By default 1 on MiniGrid, and elsewhere
+    measured in a little random play."""
     price_scale: Positive = 0.01
     """A learned price is this times the softplus of a Gaussian."""
     price_noise: Positive = 0.5
@@ -88,6 +88,9 @@ class Config(BaseModel):
     """The gate in training: 1{i + noise > 0}, or the paper's logistic(i + noise)."""
     dru_noise: Positive = 2.0
     """The deviation of the gate's noise."""
+    gate_sampling: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of steps on which the binary gate is still sampled, from twice the warm-up on.
+    On the rest it is thresholded, as in execution. By default 1 on MiniGrid, and 0.1 elsewhere."""
     inquiry_rate: Share = 0.5
     """The chance that `random` inquires."""
     message_size: Width = 8
@@ -103,8 +106,8 @@ class Config(BaseModel):
     """Give the price, the gate and the explorer's critic one hidden layer, a quarter as wide."""
     hidden: Width = 64
     """Units in a hidden layer."""
-    critic_input: Literal["observation", "state"] = "observation"
-    """What the learner's critic sees."""
+    critic_input: Literal["observation", "state"] | None = None
+    """What the learner's critic sees. By default the state, except on MiniGrid."""
     keep_message: bool = False
     """Let the learner keep the last message that it bought, with its age."""
     recurrent: bool = False

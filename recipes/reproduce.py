@@ -12,12 +12,13 @@ from pathlib import Path
 
 import imrl
 
-PAPER_TASKS = [
-    "MiniGrid-DoorKey-8x8-v0",
-    "MiniGrid-Dynamic-Obstacles-16x16-v0",
-    "MiniGrid-SimpleCrossingS9N2-v0",
-    "MiniGrid-SimpleCrossingS9N3-v0",
-]
+PAPER_TASKS = {
+    "MiniGrid-DoorKey-8x8-v0": {},
+    # Chosen for `standard`, which with the defaults often learns to stand still.
+    "MiniGrid-Dynamic-Obstacles-16x16-v0": {"entropy_coeff": 0.04, "advantage_floor": 0.3},
+    "MiniGrid-SimpleCrossingS9N2-v0": {},
+    "MiniGrid-SimpleCrossingS9N3-v0": {},
+}
 MEMORY = {"envs": "MiniGrid-MemoryS11-v0"}
 # A message is worth about 0.01 a step here, and takes longer to mean anything.
 FOUR_ROOMS = {
@@ -49,7 +50,8 @@ ABLATIONS = {
 
 
 def paper(sweep):
-    sweep("", envs=PAPER_TASKS, seeds=16)
+    for task, settings in PAPER_TASKS.items():
+        sweep("", envs=task, seeds=16, **settings)
 
 
 def information(sweep):
@@ -65,7 +67,7 @@ def long(sweep):
 
 
 def preset(sweep):
-    sweep("", envs=[*PAPER_TASKS, MEMORY["envs"]], setups="immarl", seeds=1, preset="paper")
+    sweep("", envs=[*PAPER_TASKS, MEMORY["envs"]], setups="immarl", seeds=12, preset="paper")
 
 
 def ablations(sweep):

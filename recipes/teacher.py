@@ -19,7 +19,10 @@ AHEAD = ((1, 0), (0, 1), (-1, 0), (0, -1))
 def advise(states):
     """Left, right or forward, one-hot: by a search backwards from the goal, over poses."""
     advice = np.zeros((len(states), 3), np.float32)
-    seen, queue = np.empty((*states.shape[1:3], 4), np.bool_), np.empty((states[0].size * 2, 3), np.intp)
+    seen, queue = (
+        np.empty((*states.shape[1:3], 4), np.bool_),
+        np.empty((states[0].size * 2, 3), np.intp),
+    )
     for i, state in enumerate(states):
         seen[:], end = False, 0
         for x, y in np.argwhere(state[:-1, :, 0] == GOAL):

@@ -26,7 +26,7 @@ Entries = dict[NestedKey, Any]
 _ENDS = ("done", "terminated", "truncated")
 # What the game's own modules write anew at every step, so that no reset need clear it.
 _RENEWED = tuple("collector price inquiry message fee history".split())
-_RENEWED += ("_log_prob", "_sample", "_charge", "_noise", "_pressure")
+_RENEWED += ("_log_prob", "_sample", "_sampled", "_charge", "_noise", "_pressure")
 
 
 class TaskEnv(EnvBase):

@@ -1,7 +1,7 @@
 """What a little random play tells of a task: the sizes of its rewards and of its numbers."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,12 @@ KEPT_EVERY = 5  # steps, so that a survey of large pictures stays small
 
 
 class Scales(NamedTuple):
-    """The typical size of a reward that is not 0, and of a discounted return."""
+    """The units of prices and of values, to two digits.
+
+    `value` is the typical discounted return. `reward` lies midway, in ratio, between that and one
+    typical reward: a message shapes more than its own step, and less than the whole return.
+    Both are 1 where a rare success pays 1.
+    """
 
     reward: float = 1.0
     value: float = 1.0
@@ -39,17 +44,13 @@ def survey(env: EnvBase, keys: Keys) -> Survey:
         taken, now = env.step_and_maybe_reset(env.rand_action(now))
         reward = taken["next", keys.reward].flatten(1).double().numpy()
         steps.append((reward, taken["next", "done"].numpy()))
-    returns: list[Any] = [0.0]
-    for reward, done in reversed(steps):
-        returns.append(reward + DEFAULTS.gamma * returns[-1] * ~done)
-    rewards = np.array([reward for reward, _ in steps])
+    rewards, ends = map(np.array, zip(*steps, strict=True))
     if not rewards.any():
         return Survey(Scales(), torch.cat(views))
-    size = _root_mean_square(rewards[rewards != 0])
-    return Survey(
-        Scales(size, max(size, _root_mean_square(np.array(returns[1:])))), torch.cat(views)
-    )
-
-
-def _root_mean_square(values: np.ndarray) -> float:
-    return float(f"{math.sqrt(np.square(values).mean()):.2g}")  # round, since it is a rough unit
+    returns = rewards.copy()
+    for step in reversed(range(STEPS - 1)):
+        returns[step] += DEFAULTS.gamma * returns[step + 1] * ~ends[step]
+    single = math.sqrt(np.square(rewards[rewards != 0]).mean())
+    value = max(single, math.sqrt(np.square(returns).mean()))
+    rounded = (float(f"{size:.2g}") for size in (math.sqrt(single * value), value))
+    return Survey(Scales(*rounded), torch.cat(views))

@@ -36,11 +36,15 @@ def execution_mode(enabled: bool = True) -> Iterator[None]:
 
 
 class Choice(NamedTuple):
-    """How likely the present weights find what was sampled at `key`, for each learner."""
+    """How likely the present weights find what was sampled at `key`, for each learner.
+
+    `sampled`, if given, is 0 on the steps where the choice was not drawn. Those teach nothing.
+    """
 
     key: NestedKey
     score: Score
     collected_log_prob: Tensor
+    sampled: Tensor | None = None
 
 
 class MosaicModule(TensorDictModuleBase):
@@ -62,6 +66,11 @@ def second_input(
     for key in context:
         parts.append(read(tensordict, key, "Memory must be primed: see docs/memory.md."))
     return [torch.cat(parts, -1)] if len(parts) > 1 else parts
+
+
+def progress(frames: int, start: int, end: int) -> float:
+    """0 until `start`, 1 from `end`, and a straight line between."""
+    return 1.0 if frames >= end else max(frames - start, 0) / max(end - start, 1)
 
 
 def leaves(module: TensorDictModuleBase) -> Iterator[TensorDictModuleBase]:

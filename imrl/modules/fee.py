@@ -53,8 +53,8 @@ class ChannelFee(MosaicModule):
         tensordict.set(keys.pressure, pressure.new_full(shape, pressure.item()))
         return tensordict.set(keys.fee, pressure.new_full(shape, self.fee))
 
-    def steer(self, eq: float) -> None:
-        """Take one step of dual ascent, given the EQ that execution mode would have."""
+    def steer(self, eq: float, charge: float = 1.0) -> None:
+        """Take one step of dual ascent on `eq`. The budget closes in as the `charge` rises to 1."""
         if self.budget is not None and self.budget < 1:
-            aim = AIM * self.budget
+            aim = (AIM * self.budget) ** charge
             self.pressure.add_(STEP * (eq - aim) / max(eq, aim)).clamp_(0, MOST_PRESSURE)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from imrl.config import DEFAULTS, Config
 from imrl.keys import KEYS, Keys, beside, read, shaped
-from imrl.modules.base import Choice, MosaicModule, executing, second_input
+from imrl.modules.base import Choice, MosaicModule, executing, progress, second_input
 from imrl.nn import DRU
 
 
@@ -24,7 +24,13 @@ class InquiryGate(MosaicModule):
         unit: prices reach `net` in this unit, such as the task's reward scale.
         rivals: the keys of other explorers' prices, to follow the price.
         context: keys of more numbers `[*B, n]`, such as a memory, to follow those.
+        sampling: the share of steps on which the binary gate is sampled, and learns, by the end of
+            `fade`. On the others it is thresholded. A gate that is always sampled can settle on a
+            coin, whose threshold then leads to states that the actor has never met.
+        fade: the frames between which `advance_schedules` takes that share from 1 to `sampling`.
     """
+
+    share: Tensor
 
     def __init__(
         self,
@@ -34,15 +40,27 @@ class InquiryGate(MosaicModule):
         unit: float = 1.0,
         rivals: Sequence[NestedKey] = (),
         context: Sequence[NestedKey] = (),
+        sampling: float = 1.0,
+        fade: tuple[int, int] = (DEFAULTS.warmup, 2 * DEFAULTS.warmup),
         keys: Keys = KEYS,
     ) -> None:
         super().__init__()
-        Config(reward_scale=unit)
+        Config(reward_scale=unit, gate_sampling=sampling)
         self.net, self.dru, self.unit, self.keys = net, dru or DRU(), unit, keys
         self.prices, self.context = (keys.price, *rivals), tuple(context)
         self.record_key = beside(keys.inquiry, "noise" if self.dru.relaxed else "log_prob")
         self.in_keys = [keys.observation, *self.prices, *context]
         self.out_keys = [keys.inquiry, self.record_key]
+        self.sampling, self.fade = 1.0 if self.dru.relaxed else sampling, fade
+        self.sampled_key = beside(keys.inquiry, "sampled")
+        if self.sampling < 1:
+            self.register_buffer("share", torch.ones(()))
+            self.out_keys = [*self.out_keys, self.sampled_key]
+
+    def advance(self, frames: int) -> None:
+        """Set the share of sampled steps to what is due after `frames` frames."""
+        if self.sampling < 1:
+            self.share.fill_(1 + (self.sampling - 1) * progress(frames, *self.fade))
 
     def _logit(self, tensordict: TensorDictBase) -> Tensor:
         keys = self.keys
@@ -58,6 +76,10 @@ class InquiryGate(MosaicModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         logit, dru = self._logit(tensordict), self.dru
         noise = torch.randn_like(logit)
+        if self.sampling < 1:
+            sampled = torch.empty_like(logit).bernoulli_(self.share.item())
+            noise *= sampled
+            tensordict.set(self.sampled_key, sampled)
         inquiry = dru(logit, None if executing() else noise)
         record = noise if dru.relaxed else dru.score(logit, inquiry).log_prob
         return tensordict.set(self.keys.inquiry, inquiry).set(self.record_key, record)
@@ -68,7 +90,8 @@ class InquiryGate(MosaicModule):
         if self.dru.relaxed:
             tensordict.set(key, self.dru(logit, record))
             return None
-        return Choice(key, self.dru.score(logit, read(tensordict, key)), record)
+        score = self.dru.score(logit, read(tensordict, key))
+        return Choice(key, score, record, tensordict.get(self.sampled_key, None))
 
 
 class RandomGate(MosaicModule):

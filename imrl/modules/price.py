@@ -7,7 +7,7 @@ from torch.nn.functional import softplus
 
 from imrl.config import DEFAULTS, Config
 from imrl.keys import KEYS, Keys, beside, read, shaped
-from imrl.modules.base import Choice, MosaicModule, executing
+from imrl.modules.base import Choice, MosaicModule, executing, progress
 from imrl.nn.distributions import gaussian_score
 
 
@@ -26,8 +26,7 @@ class Price(MosaicModule):
 
     def advance(self, frames: int) -> None:
         """Set the charge to what is due after `frames` frames."""
-        past = frames - self.warmup
-        self.charge.fill_(1.0 if past >= self.ramp else max(past, 0) / max(self.ramp, 1))
+        self.charge.fill_(progress(frames, self.warmup, self.warmup + self.ramp))
 
     def write_charge(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the present charge beside the price."""

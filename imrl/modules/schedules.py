@@ -1,4 +1,6 @@
-"""The one call that moves a policy's charge and fee on, after each batch."""
+"""The one call that moves a policy's charge, fee and gate on, after each batch."""
+
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -8,29 +10,36 @@ from imrl.errors import ImrlError
 from imrl.keys import Keys, read
 from imrl.modules.base import execution_mode
 from imrl.modules.fee import ChannelFee
+from imrl.modules.gate import InquiryGate
 from imrl.modules.price import Price
 
+Kind = TypeVar("Kind")
 
+
+@torch.no_grad()
 def advance_schedules(
     policy: TensorDictModuleBase, frames: int, batch: TensorDictBase | None = None
 ) -> None:
-    """Set each price's charge to what is due after `frames` frames, and steer any budget.
+    """Bring the policy's charge, gate and budget to what is due after `frames` frames.
 
-    A budget needs the last `batch`. Once charging has begun, the policy is run on it again in
-    execution mode, since the sampled gate can ask at a very different rate.
+    A budget needs the latest `batch`, and is steered on what the thresholded gate would have asked
+    in it. It holds the sampled gate too, where that asks more, or the learner would come to count
+    on messages that execution will not buy.
     """
-    prices, fees = _parts(policy)
+    prices = _find(policy, Price)
     for price in prices:
         price.advance(frames)
-    for fee in (each for each in fees if each.budget is not None):
+    for gate in _find(policy, InquiryGate):
+        gate.advance(frames)
+    charge = min((price.charge.item() for price in prices), default=1.0)
+    for fee in (each for each in _find(policy, ChannelFee) if each.budget is not None):
         if batch is None:
             raise ImrlError("to steer a budget, call advance_schedules(policy, frames, batch).")
-        if all(price.charge > 0 for price in prices):
-            frames_of_batch = batch.reshape(-1)
-            with torch.no_grad(), execution_mode():
-                step = policy(frames_of_batch.exclude("next").copy())
-            sets = [each.keys for each in prices or fees]
-            fee.steer(max(_rate(each, sets) for each in (step, frames_of_batch)))
+        if charge > 0:
+            with execution_mode():
+                executed = policy(batch.exclude("next").copy())
+            sets = [each.keys for each in prices] or [fee.keys]
+            fee.steer(max(_rate(executed, sets), _rate(batch, sets)), charge)
 
 
 def recharge(policy: TensorDictModuleBase, samples: TensorDictBase) -> TensorDictBase:
@@ -38,23 +47,18 @@ def recharge(policy: TensorDictModuleBase, samples: TensorDictBase) -> TensorDic
 
     Give the result to `InformationMarket`, and a replayed payment is what it would be now.
     """
-    prices, fees = _parts(policy)
-    for price in prices:
+    for price in _find(policy, Price):
         price.write_charge(samples)
-    for fee in fees:
+    for fee in _find(policy, ChannelFee):
         fee(samples)
     return samples
 
 
 def _rate(steps: TensorDictBase, sets: list[Keys]) -> float:
     asked = torch.stack([read(steps, keys.inquiry) for keys in sets]).sum(0)
-    active = steps.get(sets[0].active, None)
-    return (asked if active is None else asked[active]).mean().item()
+    active = steps.get(sets[0].active, torch.ones_like(asked))
+    return (asked * active).sum().item() / max(active.sum().item(), 1)
 
 
-def _parts(policy: TensorDictModuleBase) -> tuple[list[Price], list[ChannelFee]]:
-    modules = list(policy.modules())
-    return (
-        [each for each in modules if isinstance(each, Price)],
-        [each for each in modules if isinstance(each, ChannelFee)],
-    )
+def _find(policy: TensorDictModuleBase, kind: type[Kind]) -> list[Kind]:
+    return [each for each in policy.modules() if isinstance(each, kind)]

@@ -205,6 +205,8 @@ class MosaicPPOLoss(ClipPPOLoss):
 
     def _clip(self, choice: Choice, advantage: Array, weights: Array, coeff: float) -> Any:
         _, values, slopes = choice.score
+        if choice.sampled is not None:
+            weights = _shares((weights > 0) * _flat(choice.sampled))
         collected, epsilon = _flat(choice.collected_log_prob), self.clip_epsilon.item()
         return clipped(values, slopes, collected, advantage, weights, epsilon, coeff)
 

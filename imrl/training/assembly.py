@@ -140,6 +140,8 @@ def _make_gate(config: Config, env: TaskEnv, at: int) -> InquiryGate:
         unit=reward_scale(config, env),
         rivals=rivals,
         context=list(context),
+        sampling=config.gate_sampling or (1.0 if env.on_grid else 0.1),
+        fade=(config.warmup, 2 * config.warmup),
         keys=keys,
     )
 
@@ -165,9 +167,17 @@ def load_factory(name: str) -> Callable[[Config, TaskEnv], TensorDictSequential]
 
 def make_loss(config: Config, env: TaskEnv, policy: TensorDictSequential) -> MosaicPPOLoss:
     """The loss for `policy`, with a new critic."""
-    source = env.task.state_key if config.critic_input == "state" else env.sets[0].observation
+    state = env.task.state_key
+    by_default = not env.on_grid and state in env.lenses
+    source = (
+        state
+        if (config.critic_input == "state" if config.critic_input else by_default)
+        else env.sets[0].observation
+    )
     context = {key: size for key, size in _recalled(config, env).items() if key in policy.in_keys}
-    if (env.learners and not is_per_learner(env, source)) or not __import__("os").environ.get("CTX"):
+    if (env.learners and not is_per_learner(env, source)) or not __import__("os").environ.get(
+        "CTX"
+    ):
         context = {}
     learner = make_network(config, env, source, 1, extra=sum(context.values()))
     sellers = {each.keys for each in policy.modules() if isinstance(each, InformationValue)}

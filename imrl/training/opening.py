@@ -43,7 +43,11 @@ def open_env(config: Config, source: Any, num_envs: int | None, seed: int) -> Ta
     on_gpu = config.device != "cpu"
     if on_gpu and (torch.device(config.device).index or 0) >= torch.cuda.device_count():
         raise ImrlError(f"PyTorch finds no device {config.device!r}. Use the device 'cpu'.")
-    with_state = config.setup != "standard" or config.critic_input == "state"
+    with_state = config.setup != "standard" or (
+        config.critic_input == "state"
+        if config.critic_input
+        else not config.env.startswith("MiniGrid-")
+    )
     with forked_streams():
         env = make_env(source, num_envs, seed, with_state=with_state)
     return env.to(config.device) if on_gpu else env
