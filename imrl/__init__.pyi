@@ -31,11 +31,13 @@ from .studies.report import report as report
 from .studies.sweep import sweep as sweep
 from .training.assembly import make_loss as make_loss
 from .training.assembly import make_policy as make_policy
+from .training.audit import audit as audit
 from .training.evaluation import evaluate as evaluate
 from .training.networks import make_network as make_network
 from .training.run import Run as Run
 from .training.run import load as load
 from .training.train import train as train
+from .training.watch import watch as watch
 from .transforms import InformationMarket as InformationMarket
 from .transforms import InformationMetrics as InformationMetrics
 from .transforms import MetricLog as MetricLog

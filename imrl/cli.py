@@ -16,7 +16,7 @@ from imrl.errors import ImrlError, Interrupted
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. Returns its exit status: 1 for an error, 128 + n after signal n."""
     args = vars(make_parser().parse_args(argv))
-    # As with `python -m`, a setup's module may be in the working folder; but it shadows nothing.
+    # As with `python -m`, a user's module may be in the working folder; but it shadows nothing.
     sys.path.append(str(Path.cwd()))
     try:
         return args.pop("run")(**args)
@@ -38,12 +38,40 @@ def _train(resume: str | None = None, allow_import: bool = False, **settings: An
     return 0
 
 
-def _eval(folder: str, allow_import: bool = False, as_json: bool = False, **options: Any) -> int:
-    means = imrl.evaluate(imrl.load(folder, allow_import=allow_import), **options)
+def _eval(
+    folder: str,
+    allow_import: bool = False,
+    as_json: bool = False,
+    audit: bool = False,
+    **options: Any,
+) -> int:
+    run = imrl.load(folder, allow_import=allow_import)
+    means = (imrl.audit if audit else imrl.evaluate)(run, **options)
     if as_json:
         print(json.dumps(means))
-    else:
-        _print_means(means)
+        return 0
+    changes, demand = means.pop("audit", {}), means.pop("demand", [])
+    _print_means(means)
+    if audit:
+        print("\nReturn on the same levels, and its paired difference with a 95% interval:")
+        for name, each in changes.items():
+            interval = "" if each["low"] is None else f" [{each['low']:+.4f}; {each['high']:+.4f}]"
+            print(f"  {name:<18} {each['return']:.4f}  {each['difference']:+.4f}{interval}")
+        print("\nDemand, with every price multiplied:")
+        for each in demand:
+            print(f"  x{each['factor']:<17g} EQ {each['eq']:.4f}  return {each['return']:.4f}")
+    return 0
+
+
+def _watch(
+    folder: str,
+    allow_import: bool = False,
+    out: str | None = None,
+    wandb: str | None = None,
+    **options: Any,
+) -> int:
+    pictures = imrl.watch(imrl.load(folder, allow_import=allow_import), **options)
+    print(f"episodes.gif and map.png are in {pictures.save(out, wandb)}")
     return 0
 
 
@@ -99,21 +127,31 @@ def make_parser() -> argparse.ArgumentParser:
     train = command(_train, "Train one run.")
     train.add_argument("--resume", metavar="DIR", help="Go on with a run; --frames may extend it.")
     evaluate = command(_eval, "Evaluate a run in execution mode, on fresh levels.")
-    for each in (train, evaluate):
+    watch = command(_watch, "Draw a MiniGrid run's episodes as a GIF, and a map of its inquiries.")
+    for each in (train, evaluate, watch):
         each.add_argument(
             "--allow-import",
             action="store_true",
-            help="Import the setup that the run's folder names.",
+            help="Import the setup and the environment that the run's folder names.",
         )
     for name in Config.model_fields:
         _add_setting(train, name)
 
-    evaluate.add_argument("folder", metavar="DIR", help="The run's folder.")
-    evaluate.add_argument("--episodes", type=_literal, metavar="N", help="Default: 1000.")
-    evaluate.add_argument(
-        "--seed", type=_literal, metavar="N", help="Seeds levels and actions. Default: 0."
-    )
+    for each, episodes in ((evaluate, 1000), (watch, 4)):
+        each.add_argument("folder", metavar="DIR", help="The run's folder.")
+        each.add_argument("--episodes", type=_literal, metavar="N", help=f"Default: {episodes}.")
+        each.add_argument(
+            "--seed", type=_literal, metavar="N", help="Seeds levels and actions. Default: 0."
+        )
     evaluate.add_argument("--json", dest="as_json", action="store_true", help="Print JSON.")
+    evaluate.add_argument(
+        "--audit",
+        action="store_true",
+        help="Also replay with the gate shut and open, with messages and prices shuffled, and with "
+        "prices scaled.",
+    )
+    watch.add_argument("--out", metavar="DIR", help="Default: the run's folder.")
+    watch.add_argument("--wandb", choices=("offline", "online"), help="Also log both to W&B.")
 
     sweep = command(_sweep, "Train a study. Each setting given several values is one more axis.")
     sweep.add_argument("file", nargs="?", help="A TOML file of settings, which flags override.")

@@ -10,6 +10,9 @@ The defaults were tuned on seeds 100 to 119, which no study here uses.
 import argparse
 from pathlib import Path
 
+import teacher
+import team
+
 import imrl
 
 PAPER_TASKS = {
@@ -80,7 +83,67 @@ def ablations(sweep):
         sweep(f"{name}-5M", **MEMORY, **longer, setups="immarl", seeds=[200, 201, 202, 203])
 
 
-STUDIES = {study.__name__: study for study in (paper, information, long, preset, ablations)}
+def control(sweep):
+    setups = ["standard", "complete", "immarl"]
+    sweep("", envs=["control:cartpole", "control:pendulum"], setups=setups, seeds=4)
+
+
+def advice(sweep):
+    task = {"envs": "teacher:taught", "seeds": 4} | teacher.SETTINGS
+    runs = sweep("", **task, setups="immarl").finished
+    rate = round(imrl.report(*runs).table["eq"].item(), 2)
+    sweep("", **task | {"fixed_price": None}, setups="random", inquiry_rate=rate)
+
+
+def memory(sweep):
+    longer = FOUR_ROOMS | {"frames": 6_000_000, "warmup": 1_500_000, "ramp": 1_500_000}
+    longer |= {"lmbda": 0.9, "small_heads": False, "setups": "immarl", "seeds": 4}
+    sweep("kept", **longer, keep_message=True, budget=0.15)
+    sweep("memoryless", **longer)
+    recurrent = {"setups": "standard", "recurrent": True, "seeds": 4}
+    sweep("recurrent", **FOUR_ROOMS | recurrent)
+    sweep(
+        "recurrent", **MEMORY | recurrent, frames=2_000_000, num_envs=256, steps=32, minibatch=1024
+    )
+
+
+def budgets(sweep):
+    cartpole = {"envs": "control:cartpole", "keep_message": True}
+    for task, prices in ((FOUR_ROOMS, [0.01, 0.02, 0.04]), (cartpole, [0.15, 0.5, 1.5])):
+        setups = ["immarl", "random", "uncertain=uncertain:setup"]
+        sweep("", **task, setups=setups, seeds=4, budget=[0.05, 0.1, 0.25])
+        sweep("", **task, setups="immarl", seeds=4, fixed_price=prices)
+
+
+def teams(sweep):
+    setups = ["standard", "complete", "immarl"]
+    sweep("", envs="team:navigation", setups=setups, seeds=4, frames=500_000, **team.SETTINGS)
+
+
+def explorers(sweep):
+    sweep("", envs=["explorers:unequal", "explorers:partial"], setups="immarl", seeds=4)
+    sweep(
+        "", envs=["explorers:rivals", MEMORY["envs"]], setups="immarl", seeds=4, price_ceiling=None
+    )
+
+
+STUDIES = {
+    study.__name__: study
+    for study in (
+        paper,
+        information,
+        long,
+        preset,
+        ablations,
+        control,
+        advice,
+        memory,
+        budgets,
+        teams,
+        explorers,
+    )
+}
+THRESHOLDS = {"paper": 0.9, "preset": 0.9, "long": 0.9}  # for the frames to a return; else 0.8
 
 
 def run(study, out, **overrides):
@@ -93,9 +156,7 @@ def run(study, out, **overrides):
         return result
 
     STUDIES[study](sweep)
-    imrl.report(out, threshold=0.8 if study in ("information", "ablations") else 0.9).save(
-        out / "report"
-    )
+    imrl.report(out, threshold=THRESHOLDS.get(study, 0.8)).save(out / "report")
     return failed
 
 

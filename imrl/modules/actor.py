@@ -118,6 +118,15 @@ class MosaicActor(MosaicModule):
                 action = torch.lerp(self.low, self.high, (action.tanh() + 1) / 2)
         return tensordict.set(self.keys.action, action).set(self.log_prob_key, log_prob)
 
+    def entropy(self, tensordict: TensorDictBase) -> Tensor:
+        """How unsure the actor is, for each learner. It has no gradient."""
+        outputs = self._outputs(tensordict)
+        shape = (
+            outputs.shape[:-1] if self.discrete else (*outputs.shape[:-1], self.actions.inputs // 2)
+        )
+        anything = torch.zeros(shape, dtype=torch.long if self.discrete else outputs.dtype)
+        return self.actions.score(outputs, anything).bonus
+
     def replay(self, tensordict: TensorDictBase) -> Choice:
         sample = read(tensordict, self.sample_key)
         score = self.actions.score(self._outputs(tensordict), sample)

@@ -35,6 +35,11 @@ class Score(NamedTuple):
         """`[*B]`, with no gradient."""
         return _like(self.values[0], self.parameters)
 
+    @property
+    def bonus(self) -> Tensor:
+        """`[*B]`, with no gradient."""
+        return _like(self.values[1], self.parameters)
+
     @classmethod
     def of(cls, log_prob: Tensor, bonus: Tensor) -> "Score":
         """From any distribution's differentiable results."""

@@ -1,6 +1,7 @@
 """A study's figures. They are built without pyplot, so they need no screen."""
 
 import math
+from collections.abc import Iterable
 from itertools import cycle
 from typing import Any
 
@@ -24,22 +25,28 @@ Styles = dict[str, dict[str, Any]]
 
 def draw(groups: Groups, table: pd.DataFrame, rows: str, threshold: float) -> dict[str, Figure]:
     """Every figure that the runs have data for, by the name of its file."""
-    others = cycle([(colour, line) for line in ("--", ":", "-.") for colour in OTHERS])
-    styles: Styles = {}
-    for setup in dict.fromkeys(setup for _, setup in groups):
-        colour, line = (COLOURS[setup], "-") if setup in COLOURS else next(others)
-        styles[setup] = {"color": colour, "linestyle": line}
+    styles = _styles(setup for _, setup in groups)
     mode = "training" if rows == "train" else "execution"
     figures = {
         "return_by_episodes": _curves(groups, styles, "episodes", "return", mode),
         "return_by_frames": _curves(groups, styles, "frames", "return", mode),
         **{name: _curves(groups, styles, "frames", name, mode) for name in ("voi", "eq", "price")},
+        "return_by_eq": _frontiers(groups, table),
         "final_return": _points(table, styles, "return", "Final return (execution)"),
         "frames_to_threshold": _points(
             table, styles, "frames_to_threshold", f"Frames to return {threshold:g}"
         ),
     }
     return {name: figure for name, figure in figures.items() if figure is not None}
+
+
+def _styles(names: Iterable[str]) -> Styles:
+    others = cycle([(colour, line) for line in ("--", ":", "-.") for colour in OTHERS])
+    styles: Styles = {}
+    for name in dict.fromkeys(names):
+        colour, line = (COLOURS[name], "-") if name in COLOURS else next(others)
+        styles[name] = {"color": colour, "linestyle": line}
+    return styles
 
 
 def _text(name: str) -> str:
@@ -73,7 +80,28 @@ def _curves(groups: Groups, styles: Styles, x: str, y: str, mode: str) -> Figure
             axes.set_xscale("log")
         else:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    setups = [setup for setup in styles if any(setup == each for _, each in curves)]
+    return _with_legend(figure, {setup: styles[setup] for _, setup in curves})
+
+
+def _frontiers(groups: Groups, table: pd.DataFrame) -> Figure | None:
+    """Return against EQ, if some setup was run at several budgets, rates, prices or fees."""
+    table = table.assign(family=[runs[0].family for runs in groups.values()]).dropna(subset="eq")
+    lines = table.sort_values("eq", kind="stable").groupby(["env", "family"], sort=False)
+    if not (lines.size() > 1).any():
+        return None
+    styles = _styles(table["family"])
+    figure, panels = _panels(list(table["env"].unique()), 3.0)
+    for _, rows in lines:
+        axes, style = panels[rows["env"].iloc[0]], styles[rows["family"].iloc[0]]
+        axes.plot(rows["eq"], rows["return"], marker="o", markersize=4, linewidth=1.5, **style)
+        axes.vlines(rows["eq"], rows["return_low"], rows["return_high"], style["color"], lw=1)
+    for at, axes in enumerate(panels.values()):
+        axes.set(xlabel="EQ (execution)", ylabel="" if at % COLUMNS else "Final return (execution)")
+    return _with_legend(figure, styles)
+
+
+def _with_legend(figure: Figure, styles: Styles) -> Figure:
+    setups = list(styles)
     widest = max(map(len, setups)) * 0.075 + 0.7  # inches
     columns = max(1, int(figure.get_figwidth() / widest))
     figure.set_size_inches(

@@ -17,6 +17,7 @@ from imrl.studies.runs import find_runs
 from imrl.studies.statistics import group, tabulate
 
 MOST_LISTED = 50  # missing runs in the summary
+_FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"  # the start of a name that a spreadsheet would run
 
 
 @dataclass(repr=False)
@@ -33,8 +34,9 @@ class Report:
         folder = Path(out).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         table = self.table.copy()
-        for name in ("env", "setup"):  # a spreadsheet would run such a name as a formula
-            table[name] = table[name].str.replace(r"^(?=\s*[=+\-@]|[\t\r])", "'", regex=True)
+        for name in ("env", "setup"):
+            table[name] = table[name].str.replace(_FORMULA, "'", regex=True)
+        table.columns = table.columns.str.replace(_FORMULA, "'", regex=True)
         table.to_csv(folder / "results.csv", index=False, float_format="%.6g")
         (folder / "summary.md").write_text(self.markdown, encoding="utf-8")
         with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts

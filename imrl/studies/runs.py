@@ -16,6 +16,7 @@ from imrl.training.folder import RunFolder, read_json, require_known_format
 FINALS = ("return", "net_return", "paid", "inquiries", "eq", "voi", "voi_defined")
 CURVES = ("return", "voi", "eq", "price")
 WINDOW = 100  # episodes, as in the paper
+DIALS = ("budget", "inquiry_rate", "fixed_price", "channel_cost")  # settings that move EQ
 _NOT_A_VARIANT = BOOKKEEPING | {"env", "setup", "seed", "format_version", "run_id"}
 
 
@@ -31,6 +32,7 @@ class Record:
     variant: dict[str, str]
     final: dict[str, float] | None
     curves: dict[str, np.ndarray]
+    family: str = ""  # the setup's name, without the values of any `DIALS`
 
 
 def find_runs(
@@ -77,7 +79,9 @@ def _read(folder: RunFolder, rows: str) -> Record:
     summary = folder.read_summary(settings.get("frames", 0))
     if summary is not None and summary.get("return") is None:
         raise ImrlError("summary.json needs 'return'.")
-    final = summary and {name: float(np.array(summary.get(name), float)) for name in FINALS}
+    # A name with a slash is a team's, one learner's or one explorer's.
+    names = [*FINALS, *(name for name in summary or () if "/" in name)]
+    final = summary and {name: float(np.array(summary.get(name), float)) for name in names}
     logged = folder.read_rows()
     columns = {"frames": "frames", "episodes": "episodes"} | {
         name: f"{rows}/{name}" for name in CURVES
@@ -147,8 +151,12 @@ def _name_variants(records: list[Record]) -> None:
             if given[name] == len(variants) < 2 * count
         }
         for record, variant in group:
-            shown = (f"{name}={value}" for name, value in sorted(variant.items() - usual))
-            record.setup = " ".join([record.setup, *shown])
+            shown = {name: f"{name}={value}" for name, value in sorted(variant.items() - usual)}
+            # Selling at a fixed price, or for a fee, is another method than keeping a budget.
+            methods = [name for name in DIALS[2:] if name in shown]
+            rest = [text for name, text in shown.items() if name not in DIALS]
+            record.family = " ".join([record.setup, *methods, *rest])
+            record.setup = " ".join([record.setup, *shown.values()])
 
 
 def _variant(settings: dict[str, Any]) -> dict[str, str]:

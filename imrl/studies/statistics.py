@@ -127,8 +127,16 @@ def curve(runs: list[Record], x: str, y: str) -> tuple[np.ndarray, ...] | None:
 def tabulate(groups: Groups, threshold: float, versus: str) -> pd.DataFrame:
     """One row for each task and setup, over its finished runs."""
     done = {key: [run for run in runs if run.final] for key, runs in groups.items()}
+    names = [
+        *dict.fromkeys(
+            [*FINALS, *(name for runs in done.values() for run in runs for name in run.final or ())]
+        )
+    ]
     finals = {
-        key: {name: np.array([run.final[name] for run in runs if run.final]) for name in FINALS}
+        key: {
+            name: np.array([run.final.get(name, np.nan) for run in runs if run.final])
+            for name in names
+        }
         | {"area": np.array([area(run) for run in runs])}
         for key, runs in done.items()
     }
@@ -155,6 +163,6 @@ def tabulate(groups: Groups, threshold: float, versus: str) -> pd.DataFrame:
                 "return_min": min(final["return"], default=np.nan),
                 "reached": int(np.isfinite(reached).sum()),
             }
-            | {name: float(estimate(final[name])[0]) for name in FINALS[1:]}
+            | {name: float(estimate(final[name])[0]) for name in names[1:]}
         )
     return pd.DataFrame(rows)

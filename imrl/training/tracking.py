@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,29 @@ class Tracker:
         self.borrowed = False
 
     def log(self, row: dict[str, Any]) -> None:
+        values = {name: value for name, value in row.items() if value is not None}
+        # With frames as the step, the service drops the rows that a resumed run repeats.
+        self._send(lambda: values, row["frames"])
+
+    def log_pictures(self, gif: Path, picture: Path) -> None:
+        def media() -> dict[str, Any]:
+            from wandb import Image, Video
+
+            return {
+                "watch/episodes": Video(str(gif), format="gif"),
+                "watch/map": Image(str(picture)),
+            }
+
+        self._send(media, None)
+
+    def _send(self, values: Callable[[], dict[str, Any]], step: int | None) -> None:
         if self.mode == "disabled":
             return
         try:
             self.run = self.run or self._start()
-            # With frames as the step, the service drops the rows that a resumed run repeats.
-            step = None if self.borrowed else row["frames"]
-            values = {name: value for name, value in row.items() if value is not None}
-            self.run.log(values, step=step, commit=True)
+            self.run.log(values(), step=None if self.borrowed else step, commit=True)
         except Exception as error:
-            _log.warning("W&B failed (%s). Training goes on, with rows in metrics.jsonl.", error)
+            _log.warning("W&B failed (%s). The run's folder still gets everything.", error)
             self.mode = "disabled"
 
     def finish(self, *, failed: bool) -> None:

@@ -137,26 +137,26 @@ class MetricLog:
     ) -> None:
         self.sets, self.ceiling, self.episode_key = key_sets(keys), ceiling, episode_key
         self.episodes: list[Tensor] = []
-        self.trade = torch.zeros(5, dtype=torch.float64)
+        self.trade = torch.zeros(5 * len(self.sets), dtype=torch.float64)
 
     def add(self, batch: TensorDictBase) -> "MetricLog":
         """Take in the episodes that end in `batch`, and all of its offers."""
         episode = read(batch, ("next", self.episode_key), "Add InformationMetrics.")
         totals = torch.cat([episode.get(name) for name in _columns(self.sets)], -1)
         self.episodes.append(totals[read(batch, ("next", "done")).squeeze(-1)].cpu())
-        for keys in self.sets:
+        for keys, trade in zip(self.sets, self.trade.view(-1, 5), strict=True):
             price, inquiry = batch.get(keys.price, None), batch.get(keys.inquiry, None)
             if price is not None and inquiry is not None:
                 capped = price >= (self.ceiling or torch.inf)
                 offered = batch.get(keys.active, torch.ones_like(price)).to(price.dtype)
                 inquiry = inquiry * offered
                 parts = [offered, offered * price, inquiry, inquiry * price, inquiry * capped]
-                self.trade += torch.stack(parts).flatten(1).sum(1, dtype=torch.float64).cpu()
+                trade += torch.stack(parts).flatten(1).sum(1, dtype=torch.float64).cpu()
         return self
 
     def row(self) -> dict[str, Any]:
         """The means since the last row. One with nothing to average is `None`."""
-        offers, asked, bought, spent, capped = self.trade.tolist()
+        offers, asked, bought, spent, capped = self.trade.view(-1, 5).sum(0).tolist()
         row = summarise(
             torch.cat(self.episodes or [torch.empty(0, len(_columns(self.sets)))]),
             sellers(self.sets),
@@ -165,6 +165,10 @@ class MetricLog:
             "price_bought": spent / bought if bought else None,
             "at_ceiling": capped / bought if bought and self.ceiling else None,
         }
+        for name, (offers, asked, *_) in zip(
+            sellers(self.sets), self.trade.view(-1, 5).tolist(), strict=False
+        ):
+            row[f"{name}/price"] = asked / offers if offers else None
         self.episodes.clear()
         self.trade.zero_()
         return row
