@@ -9,6 +9,7 @@ from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 import imrl
 from imrl.objectives.update import ClippedAdam, NonFiniteLoss
@@ -198,6 +199,53 @@ def test_each_stream_can_be_given_another_reward():
     loss.advantage(batch)
     torch.testing.assert_close(batch["learner", "value_target"], batch["next", "a"])
     torch.testing.assert_close(batch["explorer", "value_target"], batch["next", "b"])
+
+
+def test_the_advantage_equals_torchrls():
+    flags = torch.rand(2, 5, 30, 1) < 0.1
+    seen = torch.randn(5, 31, 1)
+    after = {"reward": torch.randn(5, 30, 1), "terminated": flags[0], "done": flags.any(0)}
+    batch = TensorDict(
+        {"observation": seen[:, :-1], "next": after | {"observation": seen[:, 1:]}}, [5, 30]
+    )
+    advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()), gamma=0.9, lmbda=0.8)
+    _, expected = generalized_advantage_estimate(0.9, 0.8, seen[:, :-1], seen[:, 1:], **after)
+    ours = advantage(imrl.InformationMarket()(batch))["learner", "value_target"]
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"form": "relaxed", "message_advantage": "explorer"}])
+def test_the_update_descends_the_sum_of_the_losses_and_a_subclasss_too(options):
+    class Extended(imrl.MosaicPPOLoss):
+        def forward(self, batch):
+            return super().forward(batch).set("loss_mine", 3 * self.mine)
+
+    loss, batch = game(**options)
+    total = sum(term for name, term in loss(batch).items() if name.startswith("loss_"))
+    weights = list(loss.parameters())
+    torch.testing.assert_close(
+        loss.terms(batch).gradient(weights), torch.autograd.grad(total, weights)
+    )
+    extended = Extended(loss.actor_network, loss.critic_network)
+    extended.mine = nn.Parameter(torch.zeros(()))
+    imrl.PPOUpdate(extended, lr=0.01, epochs=1)(batch)
+    assert extended.mine.item() == pytest.approx(-0.01, rel=0.01)
+
+
+def test_the_critics_and_the_trust_regions_losses_are_squared_errors():
+    loss, batch = game(critic_coeff=0.3, trust_region=0.7)
+    batch["message"] += torch.randn(128, 2, 4)
+    values, message = loss.critic_network.values(batch), loss.actor_network[2].of(batch["state"])
+    errors = [
+        (value - batch[name, "value_target"]).square().mean() for name, value in values.items()
+    ]
+    drift = ((message - batch["message"]).square() * batch["inquiry"]).sum(-1).mean()
+    out = loss(batch)
+    pair = out["loss_critic"] + out["loss_trust_region"], 0.3 * sum(errors) + 0.7 * drift
+    torch.testing.assert_close(*pair)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, list(loss.parameters()), allow_unused=True) for each in pair)
+    )
 
 
 def test_mistakes_name_their_cause():

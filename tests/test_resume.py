@@ -71,6 +71,10 @@ def test_the_same_seed_gives_the_same_run_and_another_does_not(tiny, tmp_path):
         (signal.SIGINT, {}),
         (signal.SIGTERM, {"setup": "random", "log_every": 512}),
         (signal.SIGTERM, {"preset": "paper"}),
+        (
+            signal.SIGTERM,
+            {"keep_message": True, "recurrent": True, "budget": 0.2, "gate_sampling": 0.5},
+        ),
     ],
 )
 def test_a_stopped_moved_and_resumed_run_equals_an_unbroken_one(

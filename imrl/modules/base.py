@@ -14,6 +14,7 @@ from imrl.keys import read
 from imrl.nn.distributions import Score
 
 _EXECUTING = ContextVar("executing", default=False)
+_UNCARRIED = "For a memory, call env.carry(policy), or let the collector add its primer."
 
 
 def executing() -> bool:
@@ -64,7 +65,7 @@ def second_input(
 ) -> list[Tensor]:
     """`parts` and the entries at `context` as a network's one further argument, if there is any."""
     for key in context:
-        parts.append(read(tensordict, key, "Memory must be primed: see docs/memory.md."))
+        parts.append(read(tensordict, key, _UNCARRIED))
     return [torch.cat(parts, -1)] if len(parts) > 1 else parts
 
 

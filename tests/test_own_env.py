@@ -1,0 +1,266 @@
+"""The user's own environment, and the user's own message."""
+
+import json
+
+import gymnasium
+import numpy as np
+import own_tasks
+import pytest
+import torch
+from games import Guess
+from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation, TransformReward
+from own_tasks import Coin
+from torchrl.envs import GymWrapper, check_env_specs
+
+import imrl
+from imrl import ImrlError, Task, make_env
+from imrl.cli import main
+
+SHORT = {"num_envs": 32, "steps": 16, "minibatch": 256, "lr": 5e-3, "frames": 20_480}
+SHORT |= {"final_episodes": 200, "progress": False}
+TINY = SHORT | {"frames": 1024, "final_episodes": 4, "checkpoint_every": 512}
+WHOLE = {"observation": lambda x: x, "state": lambda x: x}
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def vector(mode):
+    return gymnasium.vector.SyncVectorEnv([Coin] * 4, autoreset_mode=mode)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        Coin,
+        Coin(),
+        "own_tasks:coin",
+        lambda: Task(Coin),
+        vector("NextStep"),
+        vector("SameStep"),
+        lambda num_envs: vector("Disabled"),
+    ],
+)
+def test_every_kind_of_source_plays_the_same_game(source):
+    env = make_env(source, 4, 0)
+    check_env_specs(env)
+    steps = env.rollout(40, break_when_any_done=False)
+    steps = steps[steps.get("active", torch.ones(4, 40, 1, dtype=torch.bool))[..., 0]]
+    calls, after = steps["observation"], steps["next"]
+    assert len(steps) >= 120 and torch.equal(after["observation"], calls + 1)  # the true last too
+    assert torch.equal(after["done"][:, 0], calls == 2) and torch.equal(
+        after["state"], steps["state"]
+    )
+    assert torch.equal(after["reward"], ((steps["state"] > 0) == steps["action"][:, None]).float())
+
+
+def test_the_frame_that_a_vector_env_spends_on_a_reset_counts_for_nothing():
+    run = imrl.train(
+        env=vector("NextStep"),
+        **TINY | {"num_envs": 4},
+        fixed_price=0.5,
+        warmup=0,
+        ramp=0,
+        gate_sampling=1,
+    )
+    row = json.loads((run.folder / "metrics.jsonl").read_text())
+    assert row["episodes"] == 1024 / 4 and row["train/inquiries"] == pytest.approx(
+        3 * row["train/eq"]
+    )
+    assert row["train/paid"] == pytest.approx(0.5 * row["train/inquiries"])
+
+
+def test_gymnasiums_own_vector_cartpole_follows_the_single_one():
+    env, single = (
+        make_env(Task("CartPole-v1", **WHOLE), 3, 0),
+        gymnasium.make("CartPole-v1").unwrapped,
+    )
+    assert type(env.engine.envs).__name__ == "CartPoleVectorEnv"
+    steps = env.rollout(80, break_when_any_done=False).reshape(-1)
+    for step in steps[steps["active"][:, 0]]:
+        single.state, single.steps_beyond_terminated = step["state"].numpy(), None
+        seen, reward, ended, _, _ = single.step(step["action"].item())
+        np.testing.assert_allclose(step["next", "state"], seen, atol=1e-5)
+        assert (step["next", "reward"], step["next", "terminated"]) == (reward, ended)
+
+
+@pytest.mark.parametrize("stake", [0.001, 1000])
+def test_the_defaults_follow_the_reward_scale(stake):
+    run = imrl.train(env=lambda: Coin(stake), **SHORT)
+    means = run.summary
+    assert means["return"] > 2.9 * stake and 0.003 < means["paid"] / means["return"] < 0.1
+    assert (
+        imrl.train(env=lambda: Coin(stake), **SHORT, setup="standard").summary["return"]
+        < 1.8 * stake
+    )
+
+
+def test_a_torchrl_env_learns_with_real_actions():
+    run = imrl.train(env=lambda num_envs: Guess((1.0,), num_envs, continuous=True), **SHORT)
+    assert run.summary["return"] > 0.95
+
+
+def test_a_single_torchrl_env_with_one_hot_actions_is_batched():
+    task = Task(GymWrapper(gymnasium.make("CartPole-v1")), state="observation")
+    steps = make_env(task, 3, 0).rollout(60, break_when_any_done=False)
+    pushed = (steps["next", "state"] - steps["state"])[..., 1] > 0
+    assert torch.equal(pushed, steps["action"] == 1) and steps["next", "done"].any()
+
+
+def shown_as(space, show):
+    """`Coin`, with its state shown in another space."""
+    both = spaces.Dict(observation=spaces.Box(0, 1, (1,)), state=space, note=spaces.Text(5))
+    return lambda: TransformObservation(
+        Coin(),
+        lambda seen: {
+            "observation": np.zeros(1),
+            "state": show(int(seen["state"][0] > 0)),
+            "note": "a",
+        },
+        both,
+    )
+
+
+@pytest.mark.parametrize(
+    ("space", "show", "encoder"),
+    [
+        (spaces.Discrete(3, start=-1), lambda coin: coin, "CategoryEncoder"),
+        (spaces.MultiDiscrete([2, 4]), lambda coin: np.array([1, 3 * coin]), "CategoryEncoder"),
+        (spaces.MultiBinary(2), lambda coin: np.array([coin, 0]), "VectorEncoder"),
+        (
+            spaces.Box(0, 255, (8, 8, 3), np.uint8),
+            lambda coin: np.full((8, 8, 3), 200 * coin, np.uint8),
+            "ImageEncoder",
+        ),
+        (
+            spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1e4)]),
+            lambda coin: (0, np.array([9000.0 + coin])),
+            "DictEncoder",
+        ),
+    ],
+)
+def test_the_encoder_follows_the_space_and_can_read_it(space, show, encoder):
+    run = imrl.train(env=shown_as(space, show), **SHORT | {"frames": 10_240}, setup="complete")
+    assert type(run.policy[2].net.encoder).__name__ == encoder and run.summary["return"] > 2.8
+
+
+def test_a_sensor_is_bought_only_while_it_is_worth_its_price():
+    cheap, dear = (
+        imrl.train(env=own_tasks.sensor, **SHORT, fixed_price=price) for price in (0.2, 0.9)
+    )
+    assert (cheap.summary["eq"], dear.summary["eq"]) == (1, 0) and cheap.summary["return"] > 2.9
+    assert not any(isinstance(each, imrl.ExplorerMessage) for each in cheap.policy.modules())
+    assert imrl.train(env=own_tasks.sensor, **SHORT).summary["paid"] > 0  # at a learned price
+
+
+def test_the_learner_gets_its_own_view_and_nothing_else():
+    step = make_env(
+        Task(Coin, observation=["observation"], state=["state", "observation"]), 2
+    ).reset()
+    assert set(step["observation"].keys()) == {"observation"} and len(step["state"].keys()) == 2
+    assert "state" not in make_env(Coin, 2, with_state=False).reset()
+
+
+def hidden():
+    space = spaces.Dict(state=spaces.Box(-1, 1), calls=spaces.Box(0, 9))
+    return TransformObservation(
+        Coin(), lambda seen: {"state": seen["state"], "calls": np.ones(1)}, space
+    )
+
+
+def acting_in(space):
+    env = Coin()
+    env.action_space = space
+    return env
+
+
+ONE = Coin()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("Pendulum-v1", r"no 'state', so say what the explorer sees.*imrl\.Task"),
+        (Task("Pendulum-v1", state=lambda x: x), "say what the learner sees"),
+        (hidden, "say what the learner sees"),
+        (lambda: GymWrapper(hidden()), "renames this environment's 'state'"),
+        (Task(Coin, state="stat"), r"'stat' cannot be read.*\['observation', 'state'\]"),
+        (Task(Coin, state=lambda seen: seen["state"][0]), r"must begin with \[4\]"),
+        (Task(Coin, state=lambda seen: seen["nothing"]), "raised KeyError"),
+        (Task(shown_as(spaces.Text(3), str), state="state"), "Text is not supported"),
+        (acting_in(spaces.MultiDiscrete([2, 2])), "action space MultiDiscrete"),
+        (lambda: ONE, "one environment twice"),
+        (lambda: 7, "got int"),
+        (lambda: Guess(count=5), "batch of 5, but num_envs is 4"),
+        (Task(Coin, group="agents"), "no such group"),
+        ("nowhere:factory", "cannot import the environment"),
+    ],
+)
+def test_an_unfit_environment_names_its_cause(source, cause):
+    with pytest.raises(ImrlError, match=cause):
+        make_env(source, 4)
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (lambda: np.nan, "reward that is not finite"),
+        (lambda: 1 / 0, "raised ZeroDivisionError at .*test_own_env"),
+    ],
+)
+def test_a_failing_environment_stops_the_run_and_keeps_its_checkpoint(harm, cause, tmp_path):
+    def failing():
+        calls = iter(range(10**9))
+        return TransformReward(Coin(), lambda reward: harm() if next(calls) == 300 else reward)
+
+    with pytest.raises(ImrlError, match=cause):
+        imrl.train(env=failing, **SHORT, checkpoint_every=1024, out=tmp_path)
+    assert imrl.load(tmp_path, env=Coin).frames == 9216
+    assert imrl.train(resume=tmp_path, env=Coin, progress=False).summary["return"] > 2.9
+
+
+def test_a_run_on_an_object_needs_it_again_and_keeps_its_measured_scale(tmp_path):
+    run = imrl.train(env=Coin(50), **TINY, out=tmp_path)
+    with pytest.raises(ImrlError, match="the object <Coin>"):
+        imrl.load(tmp_path)
+    loaded = imrl.load(tmp_path, env=Coin(1))
+    assert loaded.policy[0].ceiling == run.policy[0].ceiling > 2.5
+    assert imrl.evaluate(imrl.load(tmp_path, env=Coin(50)), episodes=9) == imrl.evaluate(
+        run, episodes=9
+    )
+    with pytest.raises(ImrlError, match="function at the top of a module"):
+        imrl.sweep(envs=[Coin()], out="study")
+
+
+def test_a_batch_of_a_fixed_size_sets_num_envs():
+    assert imrl.train(env=Guess(count=5), frames=100, final_episodes=7).config.num_envs == 5
+
+
+def test_an_episode_that_never_ends_is_refused(monkeypatch):
+    monkeypatch.setattr("imrl.training.evaluation.LONGEST", 2)
+    with pytest.raises(ImrlError, match="time limit"):
+        imrl.train(env=Coin, **TINY)
+
+
+@pytest.mark.parametrize(
+    ("env", "flags"),
+    [
+        ("own_tasks:cartpole", "--keep-message true --recurrent true --budget 0.5"),
+        ("own_tasks:two_explorers", "--keep-message true"),
+        ("own_tasks:relay_team", "--share-parameters false"),
+    ],
+)
+def test_the_commands_take_a_users_task(env, flags, capsys):
+    flags = f"{flags} --num-envs 2 --steps 8 --final-episodes 2 --out study".split()
+    assert (
+        main(["sweep", "--envs", env, "--setups", "standard", "immarl", "--frames", "32", *flags])
+        == 0
+    )
+    folder = f"study/{env.replace(':', '%3A')}/immarl/seed-0"
+    assert main(["eval", folder]) == 1 and "--allow-import" in capsys.readouterr().err
+    assert main(["train", "--resume", folder, "--frames", "64", "--allow-import"]) == 0
+    assert main(["eval", folder, "--allow-import", "--episodes", "3", "--audit"]) == 0
+    assert imrl.report("study").table["seeds"].tolist() == [1, 1]

@@ -1,0 +1,137 @@
+"""Groups of learners and several explorers, through `train`."""
+
+import json
+import runpy
+from pathlib import Path
+
+import own_tasks
+import pytest
+import torch
+from games import Guess
+from torchrl.envs import check_env_specs
+
+import imrl
+from imrl import Config, ImrlError, Task, make_env
+
+SHORT = {"num_envs": 64, "steps": 8, "minibatch": 256, "lr": 5e-3, "frames": 30_720}
+SHORT |= {"final_episodes": 200, "progress": False}
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def three(num_envs):
+    return Guess((1.0,), num_envs, learners=3)
+
+
+def own_states(seen):
+    return seen["state"].view(-1, 3, 2)
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("views", [{}, {"state": own_states, "shared_state": False}])
+def test_each_learner_gets_its_own_message_and_pays_for_itself(views, share):
+    task = Task(three, group="agents", **views)
+    means = imrl.train(env=task, **SHORT, fixed_price=0.1, share_parameters=share).summary
+    assert all(means[f"learner_{at}/return"] > 0.93 for at in range(3)) and means["episodes"] == 200
+    assert (means["paid"], means["team/paid"]) == pytest.approx((0.1, 0.3))
+    assert means["team/return"] == pytest.approx(3 * means["return"])
+
+
+@pytest.mark.parametrize("memory", ["keep_message", "recurrent"])
+def test_a_group_can_have_memory(memory):
+    task = Task(three, group="agents", state=own_states, shared_state=False)
+    assert imrl.train(env=task, **SHORT | {"frames": 10_240, memory: True}).summary["return"] > 0.9
+
+
+def test_unshared_learners_have_weights_of_their_own():
+    env = make_env(Task(three, group="agents"), 2)
+    shared, apart = (
+        imrl.make_policy(Config(share_parameters=each), env)[-1] for each in (True, False)
+    )
+    assert len(list(apart.parameters())) == 3 * len(list(shared.parameters()))
+
+
+def test_a_learner_that_has_finished_earns_pays_and_teaches_nothing():
+    config = Config(fixed_price=0.25, warmup=0, ramp=0)
+    env = make_env(own_tasks.relay_team, 2, 0)
+    check_env_specs(env)
+    always = imrl.RandomGate(1, keys=env.sets[0])
+    policy = imrl.make_policy(config, env, gate=always)
+    means = imrl.evaluate(policy, env, episodes=4)
+    assert [means[f"learner_{at}/paid"] for at in range(3)] == [0.25, 0.5, 0.75]
+    assert (means["eq"], means["team/inquiries"]) == (1, 6)
+
+    loss = imrl.make_loss(config, env, policy)
+    with torch.no_grad():
+        batch = env.rollout(6, policy, break_when_any_done=False)
+    batch = loss.advantage(imrl.InformationMarket(env.sets)(batch))
+    active = batch["agent", "active"]
+    assert active[0, :, :, 0].int().tolist() == [[1, 1, 1], [0, 1, 1], [0, 0, 1]] * 2
+    earned = batch["next", "explorer", "reward"] - batch["next", "agent", "reward"].sum(-2)
+    assert earned[0, :, 0].tolist() == [0.75, 0.5, 0.25] * 2
+    with torch.no_grad():
+        before = loss(batch)
+        for name in ("advantage", "value_target"):
+            batch["learner", name][~active] = 100
+        assert (loss(batch) == before).all()
+
+
+def test_a_vmas_learner_moves_as_it_acts_and_does_not_see_its_goal():
+    task = runpy.run_path(str(Path(__file__).parents[1] / "recipes" / "team.py"))["navigation"]
+    env = make_env(task, 4, 0)
+    steps = env.rollout(52, break_when_any_done=False)
+    agents, after = steps["agents"], steps["next", "agents"]
+    assert torch.equal(agents["observation"], agents["state"][..., :4])
+    gained = agents["state"][..., 4:].norm(dim=-1) - after["state"][..., 4:].norm(dim=-1)
+    torch.testing.assert_close(after["reward"][..., 0], gained, atol=1e-5, rtol=0)
+    assert steps["next", "truncated"][:, 49].all() and not steps["next", "terminated"].any()
+
+
+def test_the_learner_buys_from_the_explorer_that_knows():
+    run = imrl.train(env=own_tasks.two_explorers, **SHORT, reward_scale=10)
+    means = run.summary
+    assert (means["blind/inquiries"], means["knows/inquiries"]) == (0, 3) and means["return"] > 2.9
+    assert means["knows/revenue"] == means["paid"] > 0 == means["blind/revenue"]
+    assert imrl.report(run.folder).table["knows/inquiries"].item() == 3
+    row = json.loads((run.folder / "metrics.jsonl").read_text().splitlines()[-1])
+    assert row["train/price"] == pytest.approx(
+        (row["train/blind/price"] + row["train/knows/price"]) / 2
+    )
+
+
+def test_an_explorer_that_sees_part_of_the_state_can_sell_only_that():
+    views = {
+        "state": own_states,
+        "explorers": {"scout": lambda seen: own_states(seen) * torch.tensor([1, 1, 0])[:, None]},
+    }
+    means = imrl.train(
+        env=Task(three, group="agents", shared_state=False, **views), **SHORT, setup="complete"
+    ).summary
+    assert (
+        min(means["learner_0/return"], means["learner_1/return"]) > 0.93
+        and means["learner_2/return"] < 0.6
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"group": "agent"}, r"\('agent', 'action'\) is missing.*group='agents'"),
+        ({}, "group='agents'"),
+        (
+            {"group": "agents", "observation": "state"},
+            r"\('agents', 'observation'\) has the shape \[2, 6\]",
+        ),
+        (
+            {"group": "agents", "state": "state", "shared_state": False},
+            r"\('agents', 'state'\) has the shape",
+        ),
+        ({"group": "agents", "explorers": {"learner": "state"}}, "cannot be named 'learner'"),
+    ],
+)
+def test_a_wrong_group_or_shape_names_the_key(options, cause):
+    with pytest.raises(ImrlError, match=cause):
+        make_env(Task(three, **options), 2)
