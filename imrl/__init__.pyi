@@ -36,6 +36,7 @@ from .training.evaluation import evaluate as evaluate
 from .training.networks import make_network as make_network
 from .training.run import Run as Run
 from .training.run import load as load
+from .training.settling import settle as settle
 from .training.train import train as train
 from .training.watch import watch as watch
 from .transforms import InformationMarket as InformationMarket

@@ -1,5 +1,7 @@
 """The channel fee, the budget, and payments on replayed samples."""
 
+from itertools import product
+
 import pytest
 import torch
 from games import MLP, Guess
@@ -8,6 +10,7 @@ from tensordict.nn import TensorDictSequential
 
 import imrl
 from imrl import Config, ImrlError
+from imrl.studies.plan import plan
 
 SHORT = {"num_envs": 256, "steps": 2, "minibatch": 256, "lr": 5e-3, "frames": 81_920}
 SHORT |= {"final_episodes": 2000, "progress": False}
@@ -69,6 +72,15 @@ def test_a_budget_is_held_and_spent_where_information_is_worth_most(budget, tmp_
 def test_a_budget_that_does_not_bind_costs_nothing(tmp_path):
     run = imrl.train(env=tables, **SHORT, fixed_price=0.9, budget=0.6, out=tmp_path)
     assert run.policy[1].fee == 0 and 0 < run.summary["eq"] < 0.4
+
+
+def test_a_sweep_over_budgets_runs_the_two_ends_of_the_curve_once():
+    planned = [(each.setup, each.budget) for each in plan({"budget": [0.1, 0.2], "out": "x"})]
+    assert planned == [
+        ("standard", None),
+        ("complete", None),
+        *product(["random", "immarl"], [0.1, 0.2]),
+    ]
 
 
 def test_random_spends_its_budget_on_a_coin(tiny, tmp_path):

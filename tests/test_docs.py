@@ -8,9 +8,12 @@ import runpy
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
+from tensordict.nn import TensorDictModule
 
 import imrl
 from imrl.cli import make_parser
@@ -92,9 +95,40 @@ def test_the_custom_pipeline_learns_memory(monkeypatch):
     assert means["return"] > 0.95 and 0 < means["inquiries"] < 1.5
 
 
-def test_the_reproduction_recipe_runs_and_plans_valid_studies(tmp_path):
+@pytest.mark.parametrize("name", ["control.py", "teacher.py", "explorers.py", "team.py"])
+def test_the_short_recipes_run(name, monkeypatch, capsys):
+    monkeypatch.setattr(imrl, "train", partial(imrl.train, final_episodes=4))
+    recipe(name, monkeypatch, "4096")
+    assert "'frames': 4096" in capsys.readouterr().out
+
+
+def test_the_teachers_advice_is_a_shortest_path():
+    taught = runpy.run_path(str(ROOT / "recipes" / "teacher.py"))["taught"]
+    follow = TensorDictModule(lambda advice: advice.argmax(-1), ["message"], ["action"])
+    # From a corner of an empty room to the far one: 5 steps, a turn, and 5 more.
+    empty = imrl.make_env(replace(taught, source="MiniGrid-Empty-8x8-v0"), 1)
+    assert imrl.evaluate(follow, empty, episodes=1)["return"] == pytest.approx(1 - 0.9 * 11 / 256)
+    assert imrl.evaluate(follow, imrl.make_env(taught, 500, 0), episodes=500)[
+        "return"
+    ] == pytest.approx(0.856, abs=0.01)
+
+
+def test_the_dqn_recipe_learns_when_to_buy(monkeypatch):
+    means = recipe("dqn.py", monkeypatch)["means"]
+    assert means["return"] > 0.95 and 0 < means["eq"] < 0.5
+
+
+def test_ask_when_uncertain_keeps_near_its_budget(tiny, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "recipes")
+    settings = tiny | {"frames": 8192, "final_episodes": 200, "num_envs": 32, "lr": 1e-4}
+    run = imrl.train(**settings | {"eval_every": 8192}, setup="unsure=uncertain:setup", budget=0.3)
+    assert run.summary["eq"] == pytest.approx(0.3, abs=0.12) and run.summary["paid"] == 0
+
+
+def test_the_reproduction_recipe_runs_and_plans_valid_studies(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "recipes")
     script, planned = runpy.run_path(str(ROOT / "recipes" / "reproduce.py")), []
-    for name in script["STUDIES"].keys() - {"information"}:
+    for name in script["STUDIES"].keys() - {"information", "advice"}:
         script["STUDIES"][name](
             lambda part, **settings: planned.extend(plan(settings | {"out": "x"}))
         )

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from games import MLP
 from own_tasks import Coin
 from tensordict import TensorDict
+from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.envs import TransformedEnv
+from torchrl.modules import GRUModule
 
 import imrl
 
@@ -64,6 +67,30 @@ def test_ratios_start_at_one_across_resets_and_batches(settings):
         batch["action_log_prob"] = loss.actor_network[-1].replay(batch).score.log_prob
     for part in imrl.minibatches(batch.select(*loss.in_keys), 80, sequences=loss.recurrent):
         assert loss(part)["kl_approx"] < 1e-9
+
+
+def test_a_stock_gru_module_is_trained_on_sequences_too():
+    env = imrl.make_env(Coin, 8, 0)
+    policy = TensorDictSequential(
+        GRUModule(1, 5, in_key="state", out_key="trace"),
+        imrl.MosaicActor(
+            MLP(5, 2), env.action_spec, informed=False, keys=imrl.Keys(observation="trace")
+        ),
+    )
+    loss = imrl.MosaicPPOLoss(
+        policy, imrl.MosaicCritic(MLP(1, 1), learner_key="state", keys=policy[1].keys)
+    )
+    collector = Collector(
+        env,
+        policy,
+        frames_per_batch=80,
+        postproc=imrl.InformationMarket(),
+        auto_register_policy_transforms=True,
+    )
+    batch = next(iter(collector))
+    assert imrl.PPOUpdate(loss, lr=1e-12, minibatch=20)(batch)["kl_approx"] < 1e-9
+    loss(batch)["loss_objective"].backward()
+    assert policy[0].gru.weight_hh_l0.grad.any()
 
 
 def test_flat_minibatches_are_refused_for_a_recurrent_learner():

@@ -14,6 +14,7 @@ from minigrid.wrappers import FullyObsWrapper
 from torchrl.envs import EnvBase, check_env_specs
 
 from imrl import ImrlError, make_env
+from imrl.envs import TaskEnv
 from imrl.envs.grid import kernels, layouts
 from imrl.envs.grid.tasks import encode_state, is_compiled
 
@@ -245,13 +246,16 @@ def test_bad_actions_are_refused(action):
         env.step(env.reset().set("action", torch.tensor(action)))
 
 
-def test_what_a_policy_carries_between_steps_is_kept():
-    def count(step):
-        return step.update(
-            {"seen": step.get("seen", 0) + torch.ones(2), "action": torch.zeros(2).long()}
-        )
-
-    steps = make_env("MiniGrid-Empty-5x5-v0", 2).rollout(
-        4, count, break_when_any_done=False, trust_policy=True
-    )
-    assert steps["seen"][0].tolist() == [1, 2, 3, 4]
+@pytest.mark.parametrize("written", ["last_price", ("next", "last_price")])
+def test_what_a_policy_carries_is_kept_and_cleared_as_by_torchrl(written):
+    seen = []
+    for step_and_reset in (TaskEnv.step_and_maybe_reset, EnvBase.step_and_maybe_reset):
+        env = make_env("MiniGrid-LavaGapS5-v0", 6, 0)
+        now, counts = env.reset().set("last_price", torch.zeros(6, 1)), []
+        torch.manual_seed(0)
+        for actions in torch.randint(3, (40, 6)):
+            now.set(written, now["last_price"] + 1).set("action", actions)
+            taken, now = step_and_reset(env, now)
+            counts.append(torch.cat([taken[written], now["last_price"]]))
+        seen.append(torch.stack(counts))
+    assert torch.equal(*seen) and seen[0].any() and not seen[0].all()

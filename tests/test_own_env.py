@@ -235,6 +235,14 @@ def test_a_run_on_an_object_needs_it_again_and_keeps_its_measured_scale(tmp_path
         imrl.sweep(envs=[Coin()], out="study")
 
 
+def test_a_torchrl_class_that_takes_num_envs_is_a_factory():
+    class Sized(Guess):
+        def __init__(self, num_envs):
+            super().__init__(count=num_envs)
+
+    assert make_env(Sized, 3).batch_size == (3,)
+
+
 def test_a_batch_of_a_fixed_size_sets_num_envs():
     assert imrl.train(env=Guess(count=5), frames=100, final_episodes=7).config.num_envs == 5
 

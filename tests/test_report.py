@@ -102,6 +102,38 @@ def test_an_unfinished_study_is_reported_with_what_is_missing(tmp_path, capsys):
     assert (tmp_path / "report" / "return_by_episodes.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_a_sweep_over_budgets_draws_return_against_eq(tmp_path):
+    def write(setup, eq, **dial):
+        folder = write_run(
+            tmp_path,
+            setup,
+            0,
+            None,
+            format_version=1,
+            preset="default",
+            frames=200,
+            warmup=50,
+            ramp=20,
+            **dial,
+        )
+        (folder / "summary.json").write_text(json.dumps({"return": eq + len(setup), "eq": eq}))
+
+    write("immarl", 0.2, budget=0.25)
+    write("random", 0.1, budget=0.1)
+    assert "return_by_eq" not in imrl.report(tmp_path).figures
+    write("immarl", 0.1, budget=0.1)
+    write("immarl", 0.4, fixed_price=0.01)
+    write("immarl", 0.3, fixed_price=0.02)
+    figure = imrl.report(tmp_path).figures["return_by_eq"]
+    lines = [line.get_xydata().tolist() for line in figure.axes[0].lines]
+    assert sorted(lines) == [[[0.1, 6.1]], [[0.1, 6.1], [0.2, 6.2]], [[0.3, 6.3], [0.4, 6.4]]]
+    assert {text.get_text() for text in figure.legends[0].get_texts()} == {
+        "immarl",
+        "immarl fixed_price",
+        "random",
+    }
+
+
 def test_names_stay_text(tmp_path):
     names = ["=1+1", r"$\bad{$", "_mine", "<b>|x"]
     for name in names:

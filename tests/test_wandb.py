@@ -92,6 +92,19 @@ def test_a_resumed_run_keeps_its_id(tiny, tmp_path):
     ]
 
 
+def test_pictures_go_to_the_runs_own_id_and_only_when_asked(tiny, tmp_path):
+    run = imrl.train(**tiny, wandb="disabled", out=tmp_path / "run")
+    pictures = imrl.watch(run, episodes=1)
+    assert not (pictures.save() / "wandb").exists()
+    records = read_back(pictures.save(wandb="offline"))
+    assert of_type(records, "run")[0]["run_id"] == RunFolder(run.folder).read_config()[1]
+    assert all(name in json.dumps(history(records)) for name in ("watch/episodes", "watch/map"))
+    assert {path.suffix for path in run.folder.glob("wandb/*/files/media/**/*.*")} == {
+        ".gif",
+        ".png",
+    }
+
+
 def test_an_active_run_is_reused_and_left_open(tiny, tmp_path):
     with wandb.init(mode="offline", dir=tmp_path) as mine:
         mine.log({"before": 1}, step=10**6)

@@ -19,14 +19,11 @@ from imrl.envs.survey import Scales, Survey
 from imrl.envs.task import Task
 from imrl.envs.views import lenses
 from imrl.errors import ImrlError
-from imrl.keys import read, shaped, upcoming
+from imrl.keys import Keys, beside, read, shaped, upcoming
 
 Entries = dict[NestedKey, Any]
 
 _ENDS = ("done", "terminated", "truncated")
-# What the game's own modules write anew at every step, so that no reset need clear it.
-_RENEWED = tuple("collector price inquiry message fee history".split())
-_RENEWED += ("_log_prob", "_sample", "_sampled", "_charge", "_noise", "_pressure")
 
 
 class TaskEnv(EnvBase):
@@ -68,6 +65,7 @@ class TaskEnv(EnvBase):
         )
         self.memory: Entries = {}
         self.rewritten = {*self.observation_spec.keys(), *_ENDS, "action", "next"}
+        self.renewed = {"collector", *(key for each in self.sets for key in _renewed(each))}
         self.started = False
 
     def _laid_out(self, specs: Entries) -> Composite:
@@ -132,6 +130,9 @@ class TaskEnv(EnvBase):
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """What collectors call. TorchRL's general version costs several times the step itself."""
+        preset = tensordict.get("next", None)
+        if preset is not None and not self.memory.keys() >= set(preset.keys(True, True)):
+            return super().step_and_maybe_reset(tensordict)  # a memory that was not announced
         entries = self._advance(tensordict)
         after, rewritten = self._tensordict(entries), self.rewritten
         del entries[self.sets[0].reward]
@@ -144,7 +145,7 @@ class TaskEnv(EnvBase):
             carried |= {
                 key: _cleared(value, ended)
                 for key, value in carried.items()
-                if not key.endswith(_RENEWED)
+                if key not in self.renewed
             }
         return tensordict.set("next", after), self._tensordict(entries | carried)
 
@@ -187,6 +188,14 @@ class TaskEnv(EnvBase):
             group = TensorDict(batch_size=(*self.batch_size, *self.learners), device=self.device)
             entries = {self.task.group: group} | entries
         return TensorDict(entries, self.batch_size, device=self.device)
+
+
+def _renewed(keys: Keys) -> list[NestedKey]:
+    """What the game's own modules write anew at every step, so that no reset need clear it."""
+    decisions = keys.price, keys.inquiry, keys.action
+    records = ("log_prob", "sample", "sampled", "noise")
+    besides = [beside(key, name) for key in decisions for name in records]
+    return [*decisions, *besides, keys.message, keys.charge, keys.fee, keys.pressure]
 
 
 def _cleared(value: Tensor, ended: np.ndarray) -> Tensor:

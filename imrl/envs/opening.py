@@ -57,7 +57,7 @@ def make_env(
     count = DEFAULTS.num_envs if num_envs is None else Config(num_envs=num_envs).num_envs
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise ImrlError(f"seed must be an integer from 0 up, not {seed!r}.")
-    env = _open(env_id, count, with_state, levels=levels, compiled=compiled and None)
+    env = _open(env_id, count, with_state, levels=levels, compiled=None if compiled else False)
     if num_envs is not None and env.engine.count != count:
         raise ImrlError(
             f"this environment is a batch of {env.engine.count}, but num_envs is {count}. "
@@ -116,7 +116,10 @@ def _maker(source: Any, count: int) -> Callable[[], Any]:
         return partial(_copied, source)
     if not callable(source):
         return lambda: source
-    takes_count = "num_envs" in inspect.signature(source).parameters
+    takes_count = (
+        "num_envs"
+        in inspect.signature(source.__init__ if inspect.isclass(source) else source).parameters
+    )
     return partial(source, num_envs=count) if takes_count else source
 
 

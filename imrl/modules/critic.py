@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from imrl.config import Config
 from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, key_sets, read, shaped
-from imrl.modules.base import second_input
 
 
 class MosaicCritic(TensorDictModuleBase):
@@ -22,7 +21,6 @@ class MosaicCritic(TensorDictModuleBase):
         explorer: maps the state to `[*B, 1]`. Only a learned price needs it. With several
             explorers, give a list that matches `keys`, with `None` for those that need none.
         learner_key: what `learner` reads in place of the observation.
-        context: keys of more numbers `[*B, n]`, such as a memory, as `learner`'s second input.
         scale: the size of a typical value. The networks learn values in this unit.
     """
 
@@ -32,13 +30,13 @@ class MosaicCritic(TensorDictModuleBase):
         explorer: nn.Module | Sequence[nn.Module | None] | None = None,
         *,
         learner_key: NestedKey | None = None,
-        context: Sequence[NestedKey] = (),
         scale: float = 1.0,
         keys: Keys | Sequence[Keys] = KEYS,
     ) -> None:
         super().__init__()
         self.sets = sets = key_sets(keys)
-        self.context, self.scale = tuple(context), Config(reward_scale=scale).reward_scale or 1.0
+        Config(reward_scale=scale)
+        self.scale = scale
         explorers = explorer if isinstance(explorer, Sequence) else [explorer]
         if explorer is not None and len(explorers) != len(sets):
             raise ImrlError(f"got {len(explorers)} explorer critics for {len(sets)} sets of keys.")
@@ -48,20 +46,15 @@ class MosaicCritic(TensorDictModuleBase):
         self.streams = [sets[0].learner, *(each.explorer for each, _ in valued)]
         self.nets = nn.ModuleList([learner, *(net for _, net in valued)])
         self.sources = [learner_key or sets[0].observation, *(each.state for each, _ in valued)]
-        self.in_keys = list(dict.fromkeys([*self.sources, *context]))
+        self.in_keys = list(dict.fromkeys(self.sources))
         self.out_keys = [(stream, "value") for stream in self.streams]
 
     def values(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         """Each stream's value, by the stream's name."""
         keys, values = self.sets[0], {}
         for stream, net, source in zip(self.streams, self.nets, self.sources, strict=True):
-            batch, second = tensordict.batch_size, []
-            if stream == keys.learner:
-                batch, second = (
-                    keys.learners(tensordict),
-                    second_input(tensordict, [], self.context),
-                )
-            value = shaped(net(read(tensordict, source), *second), (*batch, 1), (stream, "value"))
+            batch = keys.learners(tensordict) if stream == keys.learner else tensordict.batch_size
+            value = shaped(net(read(tensordict, source)), (*batch, 1), (stream, "value"))
             values[stream] = value if self.scale == 1 else value * self.scale
         return values
 

@@ -34,8 +34,8 @@ class MessageMemory(MosaicModule):
     """Keeps `"message_kept"` `[*B, k + 3]`: the last message bought, then its age.
 
     The age is three traces that halve every 1, 4 and 16 steps. All is 0 before an episode's first
-    purchase. Put it between the message and the actor, and give that key as `context` to the gate,
-    the actor and the critic.
+    purchase. Put it between the message and the actor, and give that key as `context` to the gate
+    and the actor.
 
     Args:
         size: k, the numbers in a message.
@@ -98,8 +98,8 @@ class Recurrence(MosaicModule):
     """TorchRL's GRU on what the learner has seen and received. It writes `"history"`.
 
     Put it between the message and the actor, and give the actor `"history"` as `context`. The gate
-    and the critic come before this step's message, so give them `"history_before"`. The loss then
-    takes sequences, and `PPOUpdate` draws them.
+    comes before this step's message, so give it `"history_before"`. The loss then takes
+    sequences, and `PPOUpdate` draws them.
 
     Args:
         net: maps `(observation, received)` to the GRU's input, `[*B, hidden]`.

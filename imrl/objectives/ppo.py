@@ -108,7 +108,7 @@ class MosaicPPOLoss(ClipPPOLoss):
         """What a minibatch must hold."""
         policy, critic = self.actor_network, self.critic_network
         needed = [*policy.in_keys, *policy.out_keys, *critic.in_keys, *self.advantage.out_keys]
-        return [key for key in dict.fromkeys(needed) if key[0] != "next"]
+        return [key for key in dict.fromkeys(needed) if key[:1] != ("next",)]
 
     @property
     def out_keys(self) -> list[NestedKey]:

@@ -57,8 +57,14 @@ def plan(settings: dict[str, Any]) -> list[Config]:
     names = sorted(axes, key=lambda name: name != "seed")
     configs: dict[Path, Config] = {}
     for values in product(*(axes[name] for name in names)):
-        config = Config(**fixed | dict(zip(names, values, strict=True)))
-        variant = [config.setup_name, *(f"{name}={getattr(config, name)}" for name in varied)]
+        chosen = dict(zip(names, values, strict=True))
+        # These two have no budget, and run once as the ends of the curve.
+        unbudgeted = chosen["setup"] in ("standard", "complete") and "budget" in chosen
+        if unbudgeted and chosen.pop("budget") != axes["budget"][0]:
+            continue
+        config = Config(**fixed | chosen)
+        shown = (f"{name}={getattr(config, name)}" for name in varied if name in chosen)
+        variant = [config.setup_name, *shown]
         folder = root / safe_name(config.env) / safe_name(",".join(variant)) / f"seed-{config.seed}"
         if folder in configs:
             raise ImrlError(f"two runs would share {folder}: a value or a name is given twice.")
@@ -74,13 +80,18 @@ def _values(name: str, given: Any) -> list[Any]:
     return [None if value == "none" else value for value in values]  # TOML has no null
 
 
+def root_of(config: Config) -> Path:
+    """The folder of the study that planned `config`."""
+    return Path(str(config.out)).parents[2]
+
+
 def lay_out(configs: list[Config]) -> None:
     """Give each run its folder and config.json, so that a report can say which are missing.
 
     Nothing is written if a folder already holds a run with other settings.
     """
-    root = Path(str(configs[0].out)).parents[2]
-    with FileLock(root / ".study.lock"):  # the shards of a job array all do this at once
+    # The shards of a job array all do this at once.
+    with FileLock(root_of(configs[0]) / ".study.lock"):
         changes: list[tuple[RunFolder, Config, str | None]] = []
         for config in configs:
             folder = RunFolder(str(config.out))

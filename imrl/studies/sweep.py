@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from imrl.config import Config
 from imrl.errors import ImrlError, Interrupted
-from imrl.studies.plan import lay_out, plan, read_study
+from imrl.studies.plan import lay_out, plan, read_study, root_of
 from imrl.studies.workers import local, on_ray
 from imrl.training.folder import RunFolder
 
@@ -73,7 +73,7 @@ def sweep(
         threads = max(config.threads for config in pending)
         endings = local(list(pending), workers or max(1, cpu_count() // threads))
     else:
-        endings = on_ray(list(pending), ray_address, Path(str(configs[0].out)).parents[2])
+        endings = on_ray(list(pending), ray_address, root_of(configs[0]))
 
     def frames_under_way() -> int:
         return sum(min(seen(), config.frames) for config, seen in pending.items())

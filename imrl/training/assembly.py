@@ -24,7 +24,7 @@ from imrl.modules import (
 from imrl.modules.memory import HALF_LIVES
 from imrl.nn import DRU
 from imrl.objectives import MosaicPPOLoss
-from imrl.training.networks import is_per_learner, make_network
+from imrl.training.networks import make_network
 
 
 def make_policy(
@@ -174,12 +174,7 @@ def make_loss(config: Config, env: TaskEnv, policy: TensorDictSequential) -> Mos
         if (config.critic_input == "state" if config.critic_input else by_default)
         else env.sets[0].observation
     )
-    context = {key: size for key, size in _recalled(config, env).items() if key in policy.in_keys}
-    if (env.learners and not is_per_learner(env, source)) or not __import__("os").environ.get(
-        "CTX"
-    ):
-        context = {}
-    learner = make_network(config, env, source, 1, extra=sum(context.values()))
+    learner = make_network(config, env, source, 1)
     sellers = {each.keys for each in policy.modules() if isinstance(each, InformationValue)}
     if config.message_advantage == "explorer" and config.setup != "standard":
         sellers = set(env.sets)
@@ -191,7 +186,6 @@ def make_loss(config: Config, env: TaskEnv, policy: TensorDictSequential) -> Mos
         learner,
         explorers,
         learner_key=source,
-        context=list(context),
         scale=max(env.scales.value, reward_scale(config, env)),
         keys=env.sets,
     )

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from imrl.config import DEFAULTS
+from imrl.envs import TaskEnv
 from imrl.errors import ImrlError
 from imrl.keys import Keys
 from imrl.metrics import per_episode, summarise
@@ -48,6 +49,7 @@ def audit(
         shuffle = partial(
             _shuffled, dims=len(env.batch_size), draws=torch.Generator().manual_seed(seed)
         )
+        largest = 2**63 if isinstance(env, TaskEnv) else 2**31 - 1  # seed that it surely takes
         if size < 2:
             raise ImrlError("an audit shuffles between environments, so it needs two or more.")
 
@@ -57,7 +59,7 @@ def audit(
                 return plain
             totals = []
             for begun in range(0, episodes, size):
-                env.set_seed((begun + 1) << 32 | seed, static_seed=True)
+                env.set_seed(((begun + 1) << 32 | seed) % largest, static_seed=True)
                 torch.manual_seed(seed + begun)
                 totals.append(play(changed, env, sets, episodes - begun))
             return torch.cat(totals)

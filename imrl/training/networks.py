@@ -47,8 +47,8 @@ def make_network(
     if small and config.small_heads:
         hidden, depth = max(1, hidden // 4), 1
     spec = read(env.observation_spec, key, "Name it in the Task.")
-    own = is_per_learner(env, key)
     path = (key,) if isinstance(key, str) else key
+    own = path[0] == env.task.group  # each learner has its own
 
     def network(outputs: int) -> Network:
         encoder = _encoder(config, env, path, 1 + own, hidden)
@@ -65,11 +65,6 @@ def make_network(
     else:
         net = PerLearner([network(outputs) for _ in range(env.learners[0])], len(spec.shape) - 2)
     return nn.Sequential(net, OverLearners()) if team else net
-
-
-def is_per_learner(env: TaskEnv, key: NestedKey) -> bool:
-    """Whether `key` lies under the environment's group."""
-    return not isinstance(key, str) and key[0] == env.task.group
 
 
 def _encoder(

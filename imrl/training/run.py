@@ -44,7 +44,8 @@ def load(folder: str | os.PathLike[str], *, env: Any = None, allow_import: bool 
     config = files.read_config()[0].replace(device="cpu")
     source = source_of(config, env, allow_import)
     state = read_checkpoint(files)
-    opened = open_env(config, source, config.num_envs if ":" in config.env or env else 1, 0)
+    registered = env is None and ":" not in config.env  # any other may be a batch of a fixed size
+    opened = open_env(config, source, 1 if registered else config.num_envs, 0)
     with fitting(files):
         opened.scales = Scales(*state.get("scales", ()))
     with forked_streams():

@@ -11,9 +11,11 @@ from unittest import mock
 
 import torch
 from torchrl.collectors import Collector
-from torchrl.envs import Compose
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import Compose, EnvBase
 
 import imrl
+from imrl.training.trainer import Trainer
 
 
 def env_rate(env_id, count, steps, compiled=True):
@@ -67,6 +69,53 @@ def eval_rate(env_id, num_envs):
     begun = time.perf_counter()
     imrl.evaluate(policy, env, episodes=num_envs)
     return sum(steps) / (time.perf_counter() - begun)
+
+
+def team_cost(learners, shared_state, **settings):
+    """Milliseconds and MiB allocated for one `immarl` batch, on a nearly free environment."""
+
+    class Idle(EnvBase):
+        def __init__(self, num_envs):
+            super().__init__(batch_size=[num_envs])
+            each = (num_envs, learners)
+            for name, key, spec in [
+                ("observation_spec", "observation", Unbounded((*each, 6))),
+                ("action_spec", "action", Categorical(5, each)),
+                ("reward_spec", "reward", Unbounded((*each, 1))),
+            ]:
+                setattr(
+                    self,
+                    name,
+                    Composite(agents=Composite({key: spec}, shape=each), shape=[num_envs]),
+                )
+
+        def _reset(self, tensordict):
+            return self.observation_spec.rand()
+
+        def _step(self, tensordict):
+            return (
+                self._reset(None)
+                .update(self.full_reward_spec.rand())
+                .update(self.full_done_spec.zero())
+            )
+
+        _set_seed = staticmethod(lambda seed: None)
+
+    torch.set_num_threads(1)
+    task = imrl.Task(
+        Idle, group="agents", state=("agents", "observation"), shared_state=shared_state
+    )
+    config = imrl.Config(num_envs=256, steps=16, **settings)
+    trainer = Trainer(config, imrl.make_env(task, 256))
+    trainer.step()
+    begun = time.perf_counter()
+    for _ in range(5):
+        trainer.step()
+    seconds = (time.perf_counter() - begun) / 5
+    with torch.profiler.profile(profile_memory=True) as profile:
+        trainer.step()
+    allocated = sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
+    return 1000 * seconds, allocated / 2**20
 
 
 def recipe_rate(frames):

@@ -1,4 +1,4 @@
-"""The peers. Each `*_rate` function returns frames per second, after a warm-up.
+"""EnvPool and Stable-Baselines3. Each `*_rate` function returns frames per second, after a warm-up.
 
 As a script, it trains Stable-Baselines3 and writes rows as `imrl train` does:
 
@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 SCHEDULE = {"n_steps": 64, "batch_size": 512, "n_epochs": 3}
 # The quickest to a return of 0.9 of those tried; docs/performance.md lists them.
-BEST = {"learning_rate": 2e-3, "ent_coef": 0.03, "one_hot": True, "activation": "ReLU"}
+BEST = {"learning_rate": 2e-3, "ent_coef": 0.03, "one_hot": True}
 
 
 class Pool(VecEnv):
@@ -69,25 +69,60 @@ class Pool(VecEnv):
     close = set_attr = env_method = env_is_wrapped = lambda *args, **kwargs: None
 
 
-def sb3(env_id, threads=(2, 1), seed=0, one_hot=False, activation="ReLU", **settings):
-    """PPO with two hidden layers of 64. `threads` are PyTorch's and EnvPool's."""
-    torch.set_num_threads(threads[0])
+def sb3(env_id, threads=(2, 1), seed=0, one_hot=False, **settings):
+    """PPO on EnvPool. `threads` are PyTorch's and EnvPool's."""
+    return _ppo(Pool(env_id, 64, threads[1], seed, one_hot), threads[0], seed=seed, **settings)
+
+
+def _ppo(envs, threads, **settings):
+    """With two hidden layers of 64."""
+    torch.set_num_threads(threads)
     torch.distributions.Distribution.set_default_validate_args(False)
-    policy = {
-        "activation_fn": getattr(torch.nn, activation),
-        "optimizer_kwargs": {"fused": True, "eps": 1e-5},
-    }
-    pool = Pool(env_id, 64, threads[1], seed, one_hot)
-    return PPO(
-        "MlpPolicy", pool, seed=seed, policy_kwargs=policy, device="cpu", **SCHEDULE | settings
-    )
+    policy = {"activation_fn": torch.nn.ReLU, "optimizer_kwargs": {"fused": True, "eps": 1e-5}}
+    return PPO("MlpPolicy", envs, policy_kwargs=policy, device="cpu", **SCHEDULE | settings)
 
 
-def sb3_rate(env_id, threads, frames):
-    model = sb3(env_id, threads).learn(4096)
+def _timed(model, frames):
+    model.learn(4096)
     begun = time.perf_counter()
     model.learn(frames, reset_num_timesteps=False)
     return frames / (time.perf_counter() - begun)
+
+
+def sb3_rate(env_id, threads, frames):
+    return _timed(sb3(env_id, threads), frames)
+
+
+class Vector(VecEnv):
+    """Gymnasium's own vector environment for Stable-Baselines3, with the view `columns`."""
+
+    def __init__(self, env_id, columns):
+        self.envs, self.columns = gymnasium.make_vec(env_id, 64, "vector_entry_point"), columns
+        space = gymnasium.spaces.Box(-np.inf, np.inf, (len(columns),))
+        super().__init__(64, space, self.envs.single_action_space)
+
+    def reset(self):
+        return self.envs.reset()[0][:, self.columns]
+
+    def step_wait(self):
+        observation, reward, terminated, truncated, _ = self.envs.step(self.actions)
+        return observation[:, self.columns], reward, terminated | truncated, [{}] * 64
+
+    step_async, get_attr = Pool.step_async, Pool.get_attr
+    close = set_attr = env_method = env_is_wrapped = Pool.close
+
+
+def sb3_control_rate(env_id, columns, threads, frames, vector=False):
+    """On SB3's `DummyVecEnv` with no monitor or checker, or on Gymnasium's vector environment."""
+
+    def task():
+        space = gymnasium.spaces.Box(-np.inf, np.inf, (len(columns),))
+        env = gymnasium.make(env_id, disable_env_checker=True)
+        return gymnasium.wrappers.TransformObservation(env, lambda seen: seen[columns], space)
+
+    return _timed(
+        _ppo(Vector(env_id, columns) if vector else DummyVecEnv([task] * 64), threads), frames
+    )
 
 
 def envpool_rate(env_id, threads, count, steps):
@@ -99,53 +134,6 @@ def envpool_rate(env_id, threads, count, steps):
             begun = time.perf_counter()
         pool.step(action)
     return count * steps / (time.perf_counter() - begun)
-
-
-def torchrl_rate(env_id, threads):
-    """Stock TorchRL PPO on MiniGrid itself, at the same schedule and width."""
-    import minigrid
-    from tensordict.nn import TensorDictModule
-    from torchrl import collectors, envs, logger, modules, objectives
-
-    logger.setLevel("WARNING")
-
-    def task():
-        images = minigrid.wrappers.ImgObsWrapper(gymnasium.make(env_id))
-        flat = gymnasium.wrappers.FlattenObservation(images)
-        return gymnasium.wrappers.DtypeObservation(flat, np.float32)
-
-    def mlp(outputs, key):
-        net = modules.MLP(147, outputs, num_cells=[64, 64], activation_class=torch.nn.ReLU)
-        return TensorDictModule(net, ["observation"], [key])
-
-    torch.set_num_threads(threads)
-    tasks = gymnasium.vector.SyncVectorEnv([task] * 64, autoreset_mode="SameStep")
-    env = envs.GymWrapper(tasks, categorical_action_encoding=True)
-    actor = modules.ProbabilisticActor(
-        mlp(env.action_spec.space.n, "logits"),
-        ["logits"],
-        distribution_class=torch.distributions.Categorical,
-        return_log_prob=True,
-    )
-    critic = mlp(1, "state_value")
-    advantage = objectives.value.GAE(gamma=0.99, lmbda=0.95, value_network=critic)
-    loss = objectives.ClipPPOLoss(actor, critic, functional=False)
-    optimiser = torch.optim.Adam(loss.parameters(), 1e-3, fused=True)
-    collector = collectors.Collector(
-        env, actor, frames_per_batch=4096, total_frames=8192, auto_register_policy_transforms=False
-    )
-    ends = []
-    for batch in collector:
-        with torch.no_grad():
-            frames = advantage(batch).reshape(-1)
-        for indices in (part for _ in range(3) for part in torch.randperm(4096).split(512)):
-            out = loss(frames[indices])
-            optimiser.zero_grad()
-            (out["loss_objective"] + out["loss_critic"] + out["loss_entropy"]).backward()
-            torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
-            optimiser.step()
-        ends.append(time.perf_counter())
-    return 4096 / (ends[1] - ends[0])
 
 
 class Rows(BaseCallback):

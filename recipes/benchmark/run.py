@@ -1,19 +1,26 @@
 """Time imrl and its peers side by side, interleaved and repeated. Needs the `peers` extra.
 
-    python recipes/benchmark/run.py [PART ...] [--repeats 3] [--seeds 8] [--held-out-seeds 4]
+    python recipes/benchmark/run.py [PART ...] [--repeats 3] [--seeds 8]
 
 Run it on an idle machine. It prints Markdown tables: medians, with the range in brackets.
 """
 
 import argparse
+import json
+import shutil
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
+from runpy import run_path
 from statistics import median
 
 import launches
 import ours
 import peers
+import stock
+
+RECIPES = Path(__file__).parents[1]
 
 TUNED = ["DoorKey-8x8", "Dynamic-Obstacles-16x16", "SimpleCrossingS9N3"]
 HELD_OUT = ["LavaCrossingS9N1", "DoorKey-6x6"]
@@ -62,20 +69,20 @@ def training(args):
     first, choices = TASKS[TUNED[0]], [(1, 1), (2, 1), (1, 2), (2, 2)]
     tried = interleave(3, *(partial(peers.sb3_rate, first, each, 12_288) for each in choices))
     threads = max(zip(map(median, tried), choices, strict=True))[1]
-    stock_threads = max((1, 2), key=partial(peers.torchrl_rate, first))
+    stock_threads = max((1, 2), key=partial(stock.minigrid_rate, first))
     for setup in ("standard", "immarl"):
         ours.train_rate(first, 4096, setup=setup)  # loads the compiled kernels
     for name, task in TASKS.items():
-        standard, immarl, sb3, stock = interleave(
+        standard, immarl, sb3, torchrl = interleave(
             args.repeats,
-            partial(ours.train_rate, task, 150_000, setup="standard"),
-            partial(ours.train_rate, task, 150_000, setup="immarl"),
+            partial(ours.train_rate, task, 400_000, setup="standard"),
+            partial(ours.train_rate, task, 200_000, setup="immarl"),
             partial(peers.sb3_rate, task, threads, 61_440),
-            partial(peers.torchrl_rate, task, stock_threads),
+            partial(stock.minigrid_rate, task, stock_threads),
         )
         row(
             name,
-            *map(rate, (standard, immarl, sb3, stock)),
+            *map(rate, (standard, immarl, sb3, torchrl)),
             ratios(standard, sb3),
             ratios(immarl, sb3),
         )
@@ -87,7 +94,7 @@ def learning(args):
     for name, task in TASKS.items():
         pairs = [
             [launches.seconds_to_return(side, task, seed) for side in ("imrl", "sb3")]
-            for seed in range(args.seeds if name in TUNED else args.held_out_seeds)
+            for seed in range(args.seeds)
         ]
         mine, theirs = zip(*pairs, strict=True)
         ratio = min(median(theirs), launches.LIMIT) / median(mine)
@@ -111,6 +118,81 @@ def interfaces(args):
         )
     row("`evaluate`", *(rate([ours.eval_rate(task, size["num_envs"])]) for size in sizes))
     row("recipes/custom_pipeline.py", "", rate([ours.recipe_rate(61_440)]), "")
+
+
+def control(args):
+    header("Frames/s", "standard", "immarl", "SB3", "standard / SB3")
+    tasks = run_path(str(RECIPES / "control.py"))
+    for name, columns, kinds in (
+        ("cartpole", [0, 2], (False, True)),
+        ("pendulum", [0, 1], [False]),
+    ):
+        task = tasks[name]
+        for vector in kinds:
+            peer = partial(peers.sb3_control_rate, task.source, columns, vector=vector)
+            threads = max((1, 2), key=partial(peer, frames=20_480))
+            ours.train_rate(task, 4096)  # loads the compiled kernels
+            standard, immarl, sb3 = interleave(
+                args.repeats,
+                partial(ours.train_rate, task, 150_000, setup="standard"),
+                partial(ours.train_rate, task, 60_000),
+                partial(peer, threads, 61_440),
+            )
+            label = f"{task.source}, SB3 on {'the vector env' if vector else 'DummyVecEnv'}"
+            row(label, *map(rate, (standard, immarl, sb3)), ratios(standard, sb3))
+
+
+def teams(args):
+    header("Frames/s on VMAS", "standard", "TorchRL, 1 thread", "TorchRL, 2", "Ratio to the better")
+    task = run_path(str(RECIPES / "team.py"))["navigation"]
+    mine, *theirs = interleave(
+        args.repeats,
+        partial(ours.train_rate, task, 53_248, setup="standard", num_envs=256, steps=16),
+        *(lambda threads=threads: stock.team_rate(task.source(256), threads) for threads in (1, 2)),
+    )
+    row("3 learners", rate(mine), *map(rate, theirs), ratios(mine, max(theirs, key=median)))
+    counts = (2, 4, 8, 16)
+    header("ms and MiB allocated, per batch", *(f"{count} learners" for count in counts))
+    for name, options in {
+        "own states": {"shared_state": False},
+        "one shared state": {"shared_state": True},
+        "own states and weights": {"shared_state": False, "share_parameters": False},
+    }.items():
+        row(name, *("{:.0f}, {:.0f}".format(*ours.team_cost(count, **options)) for count in counts))
+
+
+def questions(args):
+    header("Seconds from launch to exit", "`imrl eval --audit`", "`imrl watch`")
+    for name, frames in (
+        ("FourRooms", 300_000),
+        ("Dynamic-Obstacles-16x16", 4096),
+        ("Unlock", 300_000),
+    ):
+        with tempfile.TemporaryDirectory() as out:
+            flags = ["--env", f"MiniGrid-{name}-v0", "--frames", frames, "--final-episodes", 1]
+            launches.seconds(*launches.IMRL, "train", *flags, "--wandb", "disabled", "--out", out)
+            commands = (["eval", out, "--audit"], ["watch", out])
+            row(
+                f"{name}, {frames:,} frames",
+                *(f"{launches.seconds(*launches.IMRL, *each):.1f}" for each in commands),
+            )
+
+
+def report(args):
+    counts = (64, 256, 1024)
+    header("Seconds for `imrl report`", *(f"{count} runs" for count in counts))
+    with tempfile.TemporaryDirectory() as out:
+        flags = ["--frames", 200_000, "--log-every", 4096, "--wandb", "disabled"]
+        launches.seconds(*launches.IMRL, "train", *flags, "--out", f"{out}/one")
+        settings, seconds = json.loads(Path(out, "one", "config.json").read_text()), []
+        for count in counts:
+            for at in range(count):  # copies of one run, as 4 tasks x 4 setups x many seeds
+                copy = Path(out, str(count), str(at))
+                shutil.copytree(f"{out}/one", copy, ignore=shutil.ignore_patterns("*.pt"))
+                place = {"env": f"task {at % 4}", "setup": f"setup {at // 4 % 4}", "seed": at // 16}
+                (copy / "config.json").write_text(json.dumps(settings | place))
+            seconds.append(launches.seconds(*launches.IMRL, "report", f"{out}/{count}"))
+    row("", *(f"{each:.1f}" for each in seconds))
 
 
 def launch(args):
@@ -139,7 +221,20 @@ def sweep(args):
 
 
 PARTS = {
-    part.__name__: part for part in (env, training, learning, interfaces, launch, memory, sweep)
+    part.__name__: part
+    for part in (
+        env,
+        training,
+        learning,
+        interfaces,
+        control,
+        teams,
+        questions,
+        report,
+        launch,
+        memory,
+        sweep,
+    )
 }
 
 if __name__ == "__main__":
@@ -147,7 +242,6 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=8)
-    parser.add_argument("--held-out-seeds", type=int, default=4)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
