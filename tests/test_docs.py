@@ -120,8 +120,8 @@ def test_the_dqn_recipe_learns_when_to_buy(monkeypatch):
 
 def test_ask_when_uncertain_keeps_near_its_budget(tiny, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "recipes")
-    settings = tiny | {"frames": 8192, "final_episodes": 200, "num_envs": 32, "lr": 1e-4}
-    run = imrl.train(**settings | {"eval_every": 8192}, setup="unsure=uncertain:setup", budget=0.3)
+    settings = {"env": tiny["env"], "steps": 16, "frames": 32_768, "final_episodes": 200, "num_envs": 32}
+    run = imrl.train(**settings, setup="unsure=uncertain:setup", budget=0.3)
     assert run.summary["eq"] == pytest.approx(0.3, abs=0.12) and run.summary["paid"] == 0
 
 

@@ -161,7 +161,7 @@ def test_the_learner_gets_its_own_view_and_nothing_else():
         Task(Coin, observation=["observation"], state=["state", "observation"]), 2
     ).reset()
     assert set(step["observation"].keys()) == {"observation"} and len(step["state"].keys()) == 2
-    assert "state" not in make_env(Coin, 2, with_state=False).reset()
+    assert "state" not in make_env(Coin, 2).drop_state().reset()
 
 
 def hidden():

@@ -32,41 +32,32 @@ class TaskEnv(EnvBase):
     `sets` holds the `Keys` of its explorers. On MiniGrid, `objects` lists the task's objects.
     """
 
-    def __init__(
-        self, task: Task, engine: Engine, surveyor: Callable[[], Survey], *, with_state: bool
-    ) -> None:
+    def __init__(self, task: Task, engine: Engine, surveyor: Callable[[], Survey]) -> None:
         super().__init__(batch_size=[engine.count])
         self.task, self.engine, self.surveyor, self.sets = task, engine, surveyor, task.keys
-        self.compiled, self.on_grid = (
-            isinstance(engine, CompiledEngine),
-            isinstance(engine, GridEngine),
-        )
+        self.on_grid = isinstance(engine, GridEngine)
+        self.compiled = isinstance(engine, CompiledEngine)
         self.objects = engine.objects if isinstance(engine, GridEngine) else ()
         self.learners, self.lenses = engine.learners, lenses(task, engine)
-        keys, each = self.sets[0], (engine.count, *engine.learners)
         self.actions = engine.action_spec.space.n if type(engine.action_spec) is Categorical else 0
         self.action_shape = engine.action_spec.shape
-        if not with_state:
-            self.lenses = {keys.observation: self.lenses[keys.observation]}
-        if any(lens.given is None for lens in self.lenses.values()) or not self.on_grid:
-            guarded(engine.restart, np.arange(engine.count), fresh=True)  # for an example
-        seen = engine.look()
-        specs = {key: guarded(lens.spec, seen) for key, lens in self.lenses.items()}
-        for lens in self.lenses.values():
-            lens.trusted = self.on_grid and not isinstance(lens.given, dict | None)
-        flag = Categorical(2, (*each, 1), dtype=torch.bool)
-        self.observation_spec = self._laid_out(
-            specs | {keys.own(name): flag.clone() for name in engine.flags()}
-        )
-        self.action_spec = self._laid_out({keys.action: engine.action_spec})
-        self.reward_spec = self._laid_out({keys.reward: Unbounded((*each, 1))})
-        self.done_spec = self._laid_out(
-            {name: Categorical(2, (engine.count, 1), dtype=torch.bool) for name in _ENDS}
-        )
+        self._declare_specs()
         self.memory: Entries = {}
         self.rewritten = {*self.observation_spec.keys(), *_ENDS, "action", "next"}
         self.renewed = {"collector", *(key for each in self.sets for key in _renewed(each))}
         self.started = False
+
+    def _declare_specs(self) -> None:
+        engine, keys = self.engine, self.sets[0]
+        if not all(lens.plain for lens in self.lenses.values()):
+            guarded(engine.restart, np.arange(engine.count), fresh=True)  # for an example
+        specs = {key: guarded(lens.spec, engine.look()) for key, lens in self.lenses.items()}
+        each = (engine.count, *engine.learners, 1)
+        flags = {keys.own(name): Categorical(2, each, dtype=torch.bool) for name in engine.flags()}
+        ends = {name: Categorical(2, (engine.count, 1), dtype=torch.bool) for name in _ENDS}
+        self.observation_spec, self.done_spec = self._laid_out(specs | flags), self._laid_out(ends)
+        self.action_spec = self._laid_out({keys.action: engine.action_spec})
+        self.reward_spec = self._laid_out({keys.reward: Unbounded(each)})
 
     def _laid_out(self, specs: Entries) -> Composite:
         whole, group = Composite(shape=self.batch_size), self.task.group
@@ -83,6 +74,16 @@ class TaskEnv(EnvBase):
     def scales(self) -> Scales:
         """The typical sizes of a reward and of a return. On MiniGrid, both are 1."""
         return Scales() if self.on_grid else self.survey.scales
+
+    def drop_state(self) -> "TaskEnv":
+        """Write the learner's view alone, which is faster for a policy with no explorer."""
+        dropped = self.lenses.keys() - {self.sets[0].observation}
+        self.lenses = {key: lens for key, lens in self.lenses.items() if key not in dropped}
+        spec = self.observation_spec.clone()
+        for key in dropped:
+            del spec[key]
+        self.observation_spec = spec
+        return self
 
     def carry(self, policy: nn.Module) -> "TaskEnv":
         """Carry the memory of `policy` from step to step, as TorchRL's primers would, faster."""
@@ -160,21 +161,16 @@ class TaskEnv(EnvBase):
         reward, terminated, truncated = guarded(self.engine.step, actions)
         if not self.compiled and not math.isfinite(reward.sum()):
             raise ImrlError("the environment gave a reward that is not finite.")
-        entries = self._look()
-        entries[keys.reward], entries["done"] = map(
-            torch.from_numpy, (reward, terminated | truncated)
-        )
-        entries["terminated"], entries["truncated"] = map(torch.from_numpy, (terminated, truncated))
+        entries, outcome = self._look(), (reward, terminated | truncated, terminated, truncated)
+        entries.update(zip((keys.reward, *_ENDS), map(torch.from_numpy, outcome), strict=True))
         for key in self.memory:
             value = tensordict.get(upcoming(key), None)
             entries[key] = self.memory[key] = read(tensordict, key) if value is None else value
         return entries
 
     def _look(self) -> Entries:
-        return guarded(self._views, self.engine.look())
-
-    def _views(self, seen: Any) -> Entries:
-        entries = {key: lens(seen) for key, lens in self.lenses.items()}
+        seen = guarded(self.engine.look)
+        entries = {key: guarded(lens, seen) for key, lens in self.lenses.items()}
         for name, flag in self.engine.flags().items():
             entries[self.sets[0].own(name)] = torch.from_numpy(flag.copy())
         return entries

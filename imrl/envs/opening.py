@@ -38,7 +38,6 @@ def make_env(
     levels: Iterable[int] | None = None,
     *,
     compiled: bool = True,
-    with_state: bool = True,
 ) -> TaskEnv:
     """A batched task, with no market attached.
 
@@ -49,7 +48,6 @@ def make_env(
         seed: seeds the episodes.
         levels: play only the layouts of MiniGrid's `reset(seed=level)`.
         compiled: `False` runs MiniGrid itself, even where the compiled engine has the rules.
-        with_state: `False` writes the learner's view alone, which is faster.
 
     >>> make_env("MiniGrid-DoorKey-8x8-v0", num_envs=4).reset()["observation"].shape
     torch.Size([4, 7, 7, 3])
@@ -57,7 +55,7 @@ def make_env(
     count = DEFAULTS.num_envs if num_envs is None else Config(num_envs=num_envs).num_envs
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise ImrlError(f"seed must be an integer from 0 up, not {seed!r}.")
-    env = _open(env_id, count, with_state, levels=levels, compiled=None if compiled else False)
+    env = _open(env_id, count, levels=levels, compiled=None if compiled else False)
     if num_envs is not None and env.engine.count != count:
         raise ImrlError(
             f"this environment is a batch of {env.engine.count}, but num_envs is {count}. "
@@ -67,7 +65,7 @@ def make_env(
     return env
 
 
-def _open(source: Any, count: int, with_state: bool, **changes: Any) -> TaskEnv:
+def _open(source: Any, count: int, **changes: Any) -> TaskEnv:
     task, first = _resolve(source, count)
     task = replace(task, **{name: value for name, value in changes.items() if value is not None})
     if isinstance(task.source, str) and is_minigrid(task.source):
@@ -79,13 +77,13 @@ def _open(source: Any, count: int, with_state: bool, **changes: Any) -> TaskEnv:
         engine = guarded(_engine, task, first, count)
     if task.group is not None and not engine.learners:
         raise ImrlError(f"the key {(task.group, 'action')!r} is missing: there is no such group.")
-    return TaskEnv(task, engine, partial(_survey, task), with_state=with_state)
+    return TaskEnv(task, engine, partial(_survey, task))
 
 
 def _survey(task: Task) -> survey.Survey:
     with torch.random.fork_rng(()):
         torch.default_generator.manual_seed(0)
-        env = _open(task, survey.ENVS, with_state=True)
+        env = _open(task, survey.ENVS)
         env.set_seed(0, static_seed=True)
         found = survey.survey(env, task.keys[0])
     env.close()

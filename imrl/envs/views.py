@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 
 from imrl.envs.engine import Engine
+from imrl.envs.grid.engines import GridEngine
 from imrl.envs.task import Task, View
 from imrl.errors import ImrlError
 
@@ -21,7 +22,7 @@ class Lens:
     """One view. Called on an engine's observation, it gives a copy that leads with `shape`."""
 
     def __init__(self, key: NestedKey, view: View, engine: Engine, shape: tuple[int, ...]) -> None:
-        self.key, self.shape, self.trusted = key, torch.Size(shape), False
+        self.key, self.shape = key, torch.Size(shape)
         self.pick: Callable[[Any], Any]
         given: Any = None
         if callable(view):
@@ -33,12 +34,14 @@ class Lens:
         else:
             given, self.pick = _entry(engine, view, key), _getter(view)
         self.given = given
+        # One of MiniGrid's own arrays, which needs no check.
+        self.plain = isinstance(engine, GridEngine) and isinstance(given, TensorSpec)
 
     def __call__(self, seen: Any) -> Any:
         return self._copy(self.pick(seen))
 
     def _copy(self, value: Any) -> Any:
-        if self.trusted:
+        if self.plain:
             return value.clone()
         if isinstance(value, Mapping | TensorDictBase):
             return TensorDict({name: self._copy(each) for name, each in value.items()}, self.shape)
@@ -84,7 +87,7 @@ def lenses(task: Task, engine: Engine) -> dict[NestedKey, Lens]:
         wanted[keys.message] = keys.message if task.message is None else task.message, each
     found = {key: Lens(key, view, engine, shape) for key, (view, shape) in wanted.items()}
     if message := found.get(keys.message):
-        message.pick, message.given = _as_numbers(message), None
+        message.pick, message.given, message.plain = _as_numbers(message), None, False
     return found
 
 

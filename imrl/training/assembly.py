@@ -42,48 +42,14 @@ def make_policy(
         return policy
     if gate is not None:
         config = config.replace(setup="immarl")
-    sets, informed = env.sets, config.setup != "standard"
-    sold = sets if informed else ()
-    received = sum(_message_size(config, env, keys) + 1 for keys in sold)
-    context = _kept(config, env) | (
-        {sets[0].own("history"): config.hidden} if config.recurrent else {}
-    )
-    outputs = env.actions or 2 * env.action_shape[-1]
-    net = make_network(
-        config, env, sets[0].observation, outputs, extra=received + sum(context.values())
-    )
-    actor = MosaicActor(
-        net, env.full_action_spec, informed=informed, context=list(context), keys=sets
-    )
-
-    messages: list[TensorDictModuleBase] = []
-    for keys in sold:
-        messages += _make_message(config, env, keys)
+    actor = _make_actor(config, env)
+    messages = [each for keys in _sold(config, env) for each in _make_message(config, env, keys)]
     if config.recurrent:
-        if env.learners and not config.share_parameters:
-            raise ImrlError("recurrent learners share one GRU, so they need share_parameters.")
-        net = make_network(
-            config, env, sets[0].observation, config.hidden, extra=received, gain=1.0
-        )
-        messages.append(
-            Recurrence(net, config.hidden, informed=informed, learners=env.learners, keys=sets)
-        )
-    if config.setup != "immarl":
-        rate = 1.0 if config.setup == "complete" else config.inquiry_rate
-        if config.setup == "random" and config.budget is not None:
-            rate = config.budget / len(sets)
-        free = [
-            each
-            for keys in sold
-            for each in (FixedPrice(0.0, keys=keys), RandomGate(rate, keys=keys))
-        ]
-        return TensorDictSequential(*free, *messages, actor)
-    prices = [_make_price(config, env, keys) for keys in sets]
-    if config.budget is not None or config.channel_cost:
-        scale = config.price_scale * reward_scale(config, env)
-        prices.append(ChannelFee(config.channel_cost, config.budget, scale=scale, keys=sets[0]))
-    gates = [_make_gate(config, env, at) for at in range(len(sets))] if gate is None else [gate]
-    return TensorDictSequential(*prices, *gates, *messages, actor)
+        messages.append(_make_recurrence(config, env))
+    trade = (
+        _make_market(config, env, gate) if config.setup == "immarl" else _make_gifts(config, env)
+    )
+    return TensorDictSequential(*trade, *messages, actor)
 
 
 def reward_scale(config: Config, env: TaskEnv) -> float:
@@ -96,22 +62,67 @@ def price_ceiling(config: Config, env: TaskEnv) -> float | None:
     return config.price_ceiling and config.price_ceiling * reward_scale(config, env)
 
 
+def _sold(config: Config, env: TaskEnv) -> tuple[Keys, ...]:
+    """The explorers that the setup builds."""
+    return () if config.setup == "standard" else env.sets
+
+
+def _received(config: Config, env: TaskEnv) -> int:
+    return sum(_message_size(config, env, keys) + 1 for keys in _sold(config, env))
+
+
 def _message_size(config: Config, env: TaskEnv, keys: Keys) -> int:
     given = env.observation_spec.get(keys.message, None)
     return config.message_size if given is None else given.shape[-1]
 
 
-def _kept(config: Config, env: TaskEnv) -> dict[NestedKey, int]:
-    """The size of each kept message."""
-    if not config.keep_message or config.setup == "standard":
-        return {}
-    return {keys.kept: _message_size(config, env, keys) + len(HALF_LIVES) for keys in env.sets}
+def _recalled(config: Config, env: TaskEnv, history: str) -> dict[NestedKey, int]:
+    """The size of each memory that the learner has, with its GRU's at the key `history`."""
+    sets = _sold(config, env) if config.keep_message else ()
+    kept = {keys.kept: _message_size(config, env, keys) + len(HALF_LIVES) for keys in sets}
+    return kept | ({env.sets[0].own(history): config.hidden} if config.recurrent else {})
 
 
-def _recalled(config: Config, env: TaskEnv) -> dict[NestedKey, int]:
-    """The size of each memory that the learner has before this step's offer."""
-    before = env.sets[0].own("history_before")
-    return _kept(config, env) | ({before: config.hidden} if config.recurrent else {})
+def _make_actor(config: Config, env: TaskEnv) -> MosaicActor:
+    context, informed = _recalled(config, env, "history"), bool(_sold(config, env))
+    outputs = env.actions or 2 * env.action_shape[-1]
+    extra = _received(config, env) + sum(context.values())
+    net = make_network(config, env, env.sets[0].observation, outputs, extra=extra)
+    spec = env.full_action_spec
+    return MosaicActor(net, spec, informed=informed, context=list(context), keys=env.sets)
+
+
+def _make_recurrence(config: Config, env: TaskEnv) -> Recurrence:
+    if env.learners and not config.share_parameters:
+        raise ImrlError("recurrent learners share one GRU, so they need share_parameters.")
+    hidden, extra = config.hidden, _received(config, env)
+    net = make_network(config, env, env.sets[0].observation, hidden, extra=extra, gain=1.0)
+    return Recurrence(net, hidden, informed=extra > 0, learners=env.learners, keys=env.sets)
+
+
+def _make_gifts(config: Config, env: TaskEnv) -> list[TensorDictModuleBase]:
+    """The baselines' free messages."""
+    rate = config.budget / len(env.sets) if config.budget else config.inquiry_rate
+    modules: list[TensorDictModuleBase] = []
+    for keys in _sold(config, env):
+        coin = RandomGate(1.0 if config.setup == "complete" else rate, keys=keys)
+        modules += [FixedPrice(0.0, keys=keys), coin]
+    return modules
+
+
+def _make_market(
+    config: Config, env: TaskEnv, gate: TensorDictModuleBase | None
+) -> list[TensorDictModuleBase]:
+    """Every price comes before any gate, so that each gate can see them all."""
+    modules = [_make_price(config, env, keys) for keys in env.sets]
+    if config.budget is not None or config.channel_cost:
+        scale = config.price_scale * reward_scale(config, env)
+        modules.append(
+            ChannelFee(config.channel_cost, config.budget, scale=scale, keys=env.sets[0])
+        )
+    if gate is not None:
+        return [*modules, gate]
+    return [*modules, *(_make_gate(config, env, at) for at in range(len(env.sets)))]
 
 
 def _make_price(config: Config, env: TaskEnv, keys: Keys) -> TensorDictModuleBase:
@@ -132,7 +143,7 @@ def _make_gate(config: Config, env: TaskEnv, at: int) -> InquiryGate:
     """It sees every price, and what the gates before it bought, so as not to buy twice."""
     keys = env.sets[at]
     rivals = [each.price for each in env.sets if each != keys]
-    context = {each.inquiry: 1 for each in env.sets[:at]} | _recalled(config, env)
+    context = {each.inquiry: 1 for each in env.sets[:at]} | _recalled(config, env, "history_before")
     extra = len(env.sets) + sum(context.values())
     return InquiryGate(
         make_network(config, env, keys.observation, 1, small=True, extra=extra),
@@ -152,10 +163,10 @@ def _make_message(config: Config, env: TaskEnv, keys: Keys) -> list[TensorDictMo
     if env.observation_spec.get(keys.message, None) is None:
         source = ExplorerMessage(make_network(config, env, keys.state, size, gain=1.0), keys=keys)
         state = env.observation_spec[keys.state][0]
-    modules = [] if source is None else [source]
+    modules: list[TensorDictModuleBase] = [] if source is None else [source]
     if config.keep_message:
-        return [*modules, MessageMemory(size, source, state, learners=env.learners, keys=keys)]
-    return list(modules)
+        modules.append(MessageMemory(size, source, state, learners=env.learners, keys=keys))
+    return modules
 
 
 def load_factory(name: str) -> Callable[[Config, TaskEnv], TensorDictSequential]:
@@ -165,15 +176,16 @@ def load_factory(name: str) -> Callable[[Config, TaskEnv], TensorDictSequential]
     return factory
 
 
+def critic_input(config: Config, env: TaskEnv) -> NestedKey:
+    """The key that the learner's critic reads."""
+    state = env.task.state_key
+    by_default = "state" if not env.on_grid and state in env.lenses else "observation"
+    return state if (config.critic_input or by_default) == "state" else env.sets[0].observation
+
+
 def make_loss(config: Config, env: TaskEnv, policy: TensorDictSequential) -> MosaicPPOLoss:
     """The loss for `policy`, with a new critic."""
-    state = env.task.state_key
-    by_default = not env.on_grid and state in env.lenses
-    source = (
-        state
-        if (config.critic_input == "state" if config.critic_input else by_default)
-        else env.sets[0].observation
-    )
+    source = critic_input(config, env)
     learner = make_network(config, env, source, 1)
     sellers = {each.keys for each in policy.modules() if isinstance(each, InformationValue)}
     if config.message_advantage == "explorer" and config.setup != "standard":
