@@ -85,7 +85,8 @@ def ablations(sweep):
 
 def control(sweep):
     setups = ["standard", "complete", "immarl"]
-    sweep("", envs=["control:cartpole", "control:pendulum"], setups=setups, seeds=4)
+    sweep("", envs="control:cartpole", setups=setups, seeds=8)
+    sweep("", envs="control:pendulum", setups=setups, seeds=4)
 
 
 def advice(sweep):

@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictSequential
 
 import imrl
 from imrl import Config, ImrlError
+from imrl.objectives.ppo import GATE_DRIFT
 from imrl.studies.plan import plan
 
 SHORT = {"num_envs": 256, "steps": 2, "minibatch": 256, "lr": 5e-3, "frames": 81_920}
@@ -118,3 +119,6 @@ def test_a_gate_that_is_seldom_sampled_learns_from_those_steps_alone():
     before = loss(batch)["loss_gate"]
     batch["learner", "advantage"][~sampled] = 100
     assert loss(batch)["loss_gate"] == before
+    batch["inquiry_log_prob"] += 0.5 * ~sampled[..., 0]
+    expected = GATE_DRIFT * 0.25 * (~sampled).float().mean()
+    torch.testing.assert_close(loss(batch)["loss_gate_drift"], expected)

@@ -13,9 +13,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from tensordict.nn import TensorDictModule
 
 import imrl
+from imrl import Task
 from imrl.cli import make_parser
 from imrl.studies.plan import plan, read_study
 from imrl.training.folder import RunFolder
@@ -118,11 +120,17 @@ def test_the_dqn_recipe_learns_when_to_buy(monkeypatch):
     assert means["return"] > 0.95 and 0 < means["eq"] < 0.5
 
 
-def test_ask_when_uncertain_keeps_near_its_budget(tiny, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "recipes")
-    settings = {"env": tiny["env"], "steps": 16, "frames": 32_768, "final_episodes": 200, "num_envs": 32}
-    run = imrl.train(**settings, setup="unsure=uncertain:setup", budget=0.3)
-    assert run.summary["eq"] == pytest.approx(0.3, abs=0.12) and run.summary["paid"] == 0
+def test_ask_when_uncertain_asks_where_the_entropy_is_highest():
+    setup = runpy.run_path(str(ROOT / "recipes" / "uncertain.py"))["setup"]
+    env = imrl.make_env(Task("Pendulum-v1", observation=lambda x: x, state=lambda x: x), 1000, 0)
+    policy, step = setup(imrl.Config(budget=0.2), env), env.reset()
+    with torch.no_grad():
+        policy[-1].net.dense.normal_(std=0.1)
+        for _ in range(500):
+            asked = policy(step)["inquiry"][:, 0] > 0
+        log_deviation = policy[-1].net(step["observation"], torch.zeros(1000, 9))[:, 1]
+    assert asked.float().mean() == pytest.approx(0.2, abs=0.01)
+    assert log_deviation[asked].min() >= log_deviation[~asked].max() - 1e-6
 
 
 def test_the_reproduction_recipe_runs_and_plans_valid_studies(tmp_path, monkeypatch):

@@ -22,6 +22,8 @@ from imrl.objectives.advantage import MosaicAdvantage
 from imrl.objectives.replay import replay, replayed_modules, require_keys
 from imrl.objectives.terms import Array, Terms, clipped, squared_error
 
+GATE_DRIFT = 8.0  # the weight of `loss_gate_drift`
+
 
 class MosaicPPOLoss(ClipPPOLoss):
     """Clipped PPO with one ratio for each decision, on the advantage of whoever makes it.
@@ -33,6 +35,7 @@ class MosaicPPOLoss(ClipPPOLoss):
     |---|---|
     | `loss_objective`, `loss_entropy` | the actor; through it, bought messages and a relaxed gate |
     | `loss_gate`, `loss_gate_bonus` | a gate with a log-probability |
+    | `loss_gate_drift` | such a gate, to move slowly on the steps where it was not sampled |
     | `loss_cost` | a relaxed gate, on what it pays |
     | `loss_price` | the price, on the explorer's advantage |
     | `loss_trust_region` | the message, towards the one collected |
@@ -138,6 +141,8 @@ class MosaicPPOLoss(ClipPPOLoss):
         now, choices, messages = self._replay(tensordict)
         for choice in choices:
             self._add_choice(terms, choice, now, advantages, weights)
+            if choice.sampled is not None:
+                _add_drift(terms, choice, weights * (_flat(choice.sampled) == 0))
             if self.message_advantage == "explorer" and choice.key == self.sets[0].action:
                 for keys, message in messages.items():
                     # The actor read a stand-in, so that this gradient reaches the message alone.
@@ -231,6 +236,14 @@ class MosaicPPOLoss(ClipPPOLoss):
                 "ProbabilisticActor, and give the loss the same Keys."
             )
         return now, choices, messages
+
+
+def _add_drift(terms: Terms, choice: Choice, weights: Array) -> None:
+    """Where a gate is thresholded, a move that PPO's clip allows can flip every decision at once."""
+    parameters, values, slopes = choice.score
+    pair = values[0, :, None], _flat(choice.collected_log_prob)[:, None]
+    drift, pull = squared_error(*pair, weights, GATE_DRIFT)
+    terms.add("loss_gate_drift", drift, parameters, pull * slopes[0])
 
 
 def _flat(tensor: Tensor) -> Array:

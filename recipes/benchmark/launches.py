@@ -27,24 +27,16 @@ def launched(*command, stderr=subprocess.DEVNULL):
             process.kill()
 
 
-def seconds_to_return(side, env_id, seed):
+def seconds_to_return(side, env_id, seed, settings):
     """Until a row of about 20,000 frames, with 64 episodes or more, has a mean return of 0.9."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as out:
         if side == "imrl":
-            flags = ["--env", env_id, "--seed", seed, "--frames", 10**7, "--out", out]
-            command = [
-                *IMRL,
-                "train",
-                "--setup",
-                "standard",
-                *flags,
-                "--eval-every",
-                10**7,
-                "--wandb",
-                "disabled",
-            ]
+            settings = settings | {"env": env_id, "seed": seed, "out": out, "wandb": "disabled"}
+            settings |= {"setup": "standard", "frames": 10**7, "eval_every": 10**7}
+            flags = (f"--{name.replace('_', '-')}={value}" for name, value in settings.items())
+            command = [*IMRL, "train", *flags]
         else:
-            command = [*PEER, env_id, seed, 10**7, out]
+            command = [*PEER, env_id, seed, 10**7, out, json.dumps(settings)]
         begun, rows = time.perf_counter(), Path(out, "metrics.jsonl")
         with launched(*command) as process:
             while (elapsed := time.perf_counter() - begun) < LIMIT:

@@ -2,7 +2,7 @@
 
 As a script, it trains Stable-Baselines3 and writes rows as `imrl train` does:
 
-    python peers.py ENV SEED FRAMES OUT
+    python peers.py ENV SEED FRAMES OUT SETTINGS_AS_JSON
 """
 
 import json
@@ -19,8 +19,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 SCHEDULE = {"n_steps": 64, "batch_size": 512, "n_epochs": 3}
-# The quickest to a return of 0.9 of those tried; docs/performance.md lists them.
-BEST = {"learning_rate": 2e-3, "ent_coef": 0.03, "one_hot": True}
 
 
 class Pool(VecEnv):
@@ -155,6 +153,6 @@ class Rows(BaseCallback):
 
 
 if __name__ == "__main__":
-    env_id, seed, frames, out = sys.argv[1:]
-    model = sb3(env_id, seed=int(seed), **BEST)
+    env_id, seed, frames, out, settings = sys.argv[1:]
+    model = sb3(env_id, seed=int(seed), one_hot=True, **json.loads(settings))
     model.learn(int(frames), Rows(Path(out, "metrics.jsonl")))

@@ -25,6 +25,15 @@ RECIPES = Path(__file__).parents[1]
 TUNED = ["DoorKey-8x8", "Dynamic-Obstacles-16x16", "SimpleCrossingS9N3"]
 HELD_OUT = ["LavaCrossingS9N1", "DoorKey-6x6"]
 TASKS = {name: f"MiniGrid-{name}-v0" for name in TUNED + HELD_OUT}
+# Each side's quickest to a return of 0.9, of those in docs/performance.md. The held-out tasks take
+# the ones that were best over all three.
+FAST = {"lr": 4e-3, "steps": 32, "entropy_coeff": 0.03, "advantage_floor": 0.15}
+PEER = {"learning_rate": 2e-3, "ent_coef": 0.03}
+BEST = {
+    "DoorKey-8x8": ({}, PEER | {"learning_rate": 4e-3}),
+    "Dynamic-Obstacles-16x16": (FAST | {"entropy_coeff": 0.04, "advantage_floor": 0.3}, PEER),
+    "SimpleCrossingS9N3": (FAST, {"learning_rate": 4e-3, "ent_coef": 0.02, "n_steps": 32}),
+} | dict.fromkeys(HELD_OUT, (FAST, PEER | {"learning_rate": 4e-3}))
 
 
 def interleave(repeats, *measures):
@@ -93,7 +102,10 @@ def learning(args):
     header("Seconds from launch to return 0.9", "standard", "SB3", "Ratio of medians")
     for name, task in TASKS.items():
         pairs = [
-            [launches.seconds_to_return(side, task, seed) for side in ("imrl", "sb3")]
+            [
+                launches.seconds_to_return(side, task, seed, settings)
+                for side, settings in zip(("imrl", "sb3"), BEST[name], strict=True)
+            ]
             for seed in range(args.seeds)
         ]
         mine, theirs = zip(*pairs, strict=True)
