@@ -239,7 +239,7 @@ class MosaicPPOLoss(ClipPPOLoss):
 
 
 def _add_drift(terms: Terms, choice: Choice, weights: Array) -> None:
-    """Where a gate is thresholded, a move that PPO's clip allows can flip every decision at once."""
+    """Where a gate is thresholded, a move within PPO's clip can flip every decision at once."""
     parameters, values, slopes = choice.score
     pair = values[0, :, None], _flat(choice.collected_log_prob)[:, None]
     drift, pull = squared_error(*pair, weights, GATE_DRIFT)
