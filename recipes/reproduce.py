@@ -118,7 +118,7 @@ def budgets(sweep):
 
 def teams(sweep):
     setups = ["standard", "complete", "immarl"]
-    sweep("", envs="team:navigation", setups=setups, seeds=4, frames=500_000, **team.SETTINGS)
+    sweep("", envs="team:navigation", setups=setups, seeds=4, frames=800_000, **team.SETTINGS)
 
 
 def explorers(sweep):

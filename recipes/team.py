@@ -39,5 +39,5 @@ navigation = make_task(3)
 SETTINGS = {"num_envs": 256, "steps": 16, "keep_message": True, "reward_scale": 0.5}
 
 if __name__ == "__main__":
-    frames = int(sys.argv[1]) if len(sys.argv) > 1 else 500_000
+    frames = int(sys.argv[1]) if len(sys.argv) > 1 else 800_000
     print(imrl.train(env=navigation, frames=frames, **SETTINGS).summary)

@@ -1,5 +1,6 @@
 """The channel fee, the budget, and payments on replayed samples."""
 
+import math
 from itertools import product
 
 import pytest
@@ -82,6 +83,21 @@ def test_a_sweep_over_budgets_runs_the_two_ends_of_the_curve_once():
         ("complete", None),
         *product(["random", "immarl"], [0.1, 0.2]),
     ]
+
+
+def test_a_budget_of_one_binds_only_with_several_explorers(tmp_path):
+    settings = SHORT | {"frames": 8192, "final_episodes": 100, "fixed_price": 0, "budget": 1}
+    both = imrl.Task(tables, explorers={"first": "state", "second": "state"})
+    assert imrl.train(env=both, **settings, out=tmp_path / "two").summary["eq"] <= 1
+    assert imrl.train(env=tables, **settings, out=tmp_path / "one").policy[1].fee == 0
+
+
+def test_settling_finds_the_budget_or_says_that_it_cannot(caplog):
+    fee = imrl.ChannelFee(budget=0.1)
+    imrl.settle(fee, lambda: math.exp(-fee.pressure.item()))
+    assert 0.088 <= math.exp(-fee.pressure.item()) <= 0.096 and not caplog.messages
+    imrl.settle(fee, lambda: float(fee.pressure < 5))  # it asks on all steps or on none
+    assert fee.pressure >= 5 and "no fee brings EQ near" in caplog.text
 
 
 def test_random_spends_its_budget_on_a_coin(tiny, tmp_path):

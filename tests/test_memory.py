@@ -118,3 +118,10 @@ def test_memory_that_nothing_carries_is_an_error():
 def test_with_memory_one_purchase_serves_the_episode(memory, inquiries, tmp_path):
     means = imrl.train(env=Coin, **SHORT, **memory, fixed_price=0.3, out=tmp_path).summary
     assert means["return"] > 2.9 and means["inquiries"] == inquiries
+
+
+def test_blank_memories_do_not_skew_the_states_moments(tmp_path):
+    far = imrl.Task(Coin, state=lambda seen: seen["state"] + 100)
+    run = imrl.train(env=far, **SHORT | {"frames": 4096}, keep_message=True, out=tmp_path)
+    mean, deviation, _ = run.policy[2].net.encoder.moments.flatten().tolist()
+    assert (mean, deviation) == pytest.approx((100, 1), abs=0.1)

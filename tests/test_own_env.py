@@ -11,7 +11,7 @@ from games import Guess
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation, TransformReward
 from own_tasks import Coin
-from torchrl.envs import GymWrapper, check_env_specs
+from torchrl.envs import GymWrapper, SerialEnv, check_env_specs
 
 import imrl
 from imrl import ImrlError, Task, make_env
@@ -104,7 +104,9 @@ def test_a_torchrl_env_learns_with_real_actions():
 
 
 def test_a_single_torchrl_env_with_one_hot_actions_is_batched():
-    task = Task(GymWrapper(gymnasium.make("CartPole-v1")), state="observation")
+    task = Task(
+        GymWrapper(gymnasium.make("CartPole-v1")), observation="observation", state="observation"
+    )
     steps = make_env(task, 3, 0).rollout(60, break_when_any_done=False)
     pushed = (steps["next", "state"] - steps["state"])[..., 1] > 0
     assert torch.equal(pushed, steps["action"] == 1) and steps["next", "done"].any()
@@ -149,7 +151,8 @@ def test_the_encoder_follows_the_space_and_can_read_it(space, show, encoder):
 
 def test_a_sensor_is_bought_only_while_it_is_worth_its_price():
     cheap, dear = (
-        imrl.train(env=own_tasks.sensor, **SHORT, fixed_price=price) for price in (0.2, 0.9)
+        imrl.train(env=own_tasks.sensor, **SHORT | {"frames": 40_960}, fixed_price=price)
+        for price in (0.2, 0.9)
     )
     assert (cheap.summary["eq"], dear.summary["eq"]) == (1, 0) and cheap.summary["return"] > 2.9
     assert not any(isinstance(each, imrl.ExplorerMessage) for each in cheap.policy.modules())
@@ -187,6 +190,11 @@ ONE = Coin()
         (Task("Pendulum-v1", state=lambda x: x), "say what the learner sees"),
         (hidden, "say what the learner sees"),
         (lambda: GymWrapper(hidden()), "renames this environment's 'state'"),
+        (
+            Task(lambda num_envs: SerialEnv(num_envs, lambda: GymWrapper(hidden())), state="calls"),
+            "say what the learner sees",
+        ),
+        (lambda: gymnasium.wrappers.NormalizeReward(Coin()), "NormalizeReward would start anew"),
         (Task(Coin, state="stat"), r"'stat' cannot be read.*\['observation', 'state'\]"),
         (Task(Coin, state=lambda seen: seen["state"][0]), r"must begin with \[4\]"),
         (Task(Coin, state=lambda seen: seen["nothing"]), "raised KeyError"),
@@ -219,13 +227,16 @@ def test_a_failing_environment_stops_the_run_and_keeps_its_checkpoint(harm, caus
     with pytest.raises(ImrlError, match=cause):
         imrl.train(env=failing, **SHORT, checkpoint_every=1024, out=tmp_path)
     assert imrl.load(tmp_path, env=Coin).frames == 9216
-    assert imrl.train(resume=tmp_path, env=Coin, progress=False).summary["return"] > 2.9
+    assert imrl.train(resume=tmp_path, env=lambda: Coin(), progress=False).summary["return"] > 2.9
 
 
 def test_a_run_on_an_object_needs_it_again_and_keeps_its_measured_scale(tmp_path):
     run = imrl.train(env=Coin(50), **TINY, out=tmp_path)
     with pytest.raises(ImrlError, match="the object <Coin>"):
         imrl.load(tmp_path)
+    with pytest.raises(ImrlError, match="Leave out: env"):
+        imrl.train(resume=tmp_path, env=own_tasks.cartpole)
+    assert imrl.evaluate(tmp_path, Coin(50), episodes=9) == imrl.evaluate(run, episodes=9)
     loaded = imrl.load(tmp_path, env=Coin(1))
     assert loaded.policy[0].ceiling == run.policy[0].ceiling > 2.5
     assert imrl.evaluate(imrl.load(tmp_path, env=Coin(50)), episodes=9) == imrl.evaluate(
@@ -247,10 +258,31 @@ def test_a_batch_of_a_fixed_size_sets_num_envs():
     assert imrl.train(env=Guess(count=5), frames=100, final_episodes=7).config.num_envs == 5
 
 
-def test_an_episode_that_never_ends_is_refused(monkeypatch):
+def test_an_episode_that_never_ends_is_refused_and_costs_no_training(monkeypatch, tmp_path):
     monkeypatch.setattr("imrl.training.evaluation.LONGEST", 2)
     with pytest.raises(ImrlError, match="time limit"):
-        imrl.train(env=Coin, **TINY)
+        imrl.train(env=Coin, **TINY | {"checkpoint_every": 10**6}, out=tmp_path)
+    assert imrl.load(tmp_path, env=Coin).frames == 1024
+
+
+def test_a_factory_may_not_hand_out_the_batch_that_is_in_training():
+    batch = vector("Disabled")
+    with pytest.raises(ImrlError, match="one environment twice"):
+        imrl.train(env=lambda: batch, frames=8)
+
+
+def test_a_whole_discrete_observation_keeps_its_categories():
+    assert make_env(Task("FrozenLake-v1", **WHOLE), 2).observation_spec["state"].space.n == 16
+
+
+def test_an_environment_that_draws_from_numpys_stream_is_paired_in_an_audit():
+    def careless():
+        return TransformReward(Coin(), lambda reward: reward + np.random.rand())
+
+    before = np.random.get_state()[1].copy()
+    found = imrl.audit(imrl.train(env=careless, **TINY, fixed_price=0.1), episodes=40)
+    assert found["audit"]["prices_shuffled"]["high"] == 0
+    assert np.array_equal(np.random.get_state()[1], before)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,17 @@ def test_a_learner_that_has_finished_earns_pays_and_teaches_nothing():
         assert (loss(batch) == before).all()
 
 
+def test_a_state_with_a_row_for_each_of_many_learners_is_no_picture():
+    task = Task(
+        lambda: Guess([1.0] * 8, 4, learners=8),
+        group="agents",
+        state=lambda seen: seen["state"].view(-1, 8, 9),
+    )
+    assert (
+        type(imrl.make_policy(Config(), make_env(task))[2].net[0].encoder) is imrl.nn.VectorEncoder
+    )
+
+
 def test_a_vmas_learner_moves_as_it_acts_and_does_not_see_its_goal():
     task = runpy.run_path(str(Path(__file__).parents[1] / "recipes" / "team.py"))["navigation"]
     env = make_env(task, 4, 0)

@@ -103,6 +103,7 @@ class TaskEnv(EnvBase):
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.engine.close()
+        self.engine.first = None
         super().close(raise_if_closed=raise_if_closed)
 
     def _set_seed(self, seed: int | None) -> None:

@@ -20,6 +20,7 @@ class Engine:
     spec: TensorSpec
     action_spec: TensorSpec
     learners: tuple[int, ...] = ()
+    first: Any = None  # the first object that the user's factory made for it
 
     def __init__(self, count: int) -> None:
         self.count, self.rng = count, np.random.default_rng()

@@ -1,6 +1,5 @@
 """`make_env`: from an id, an object or a factory to a batched environment."""
 
-import copy
 import inspect
 import logging
 from collections.abc import Callable, Iterable
@@ -9,26 +8,30 @@ from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any
+from weakref import WeakSet
 
 import gymnasium
-import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from torchrl.envs import EnvBase, GymLikeEnv, SerialEnv, TransformedEnv
+from torchrl.envs import EnvBase, SerialEnv
 
 from imrl.config import DEFAULTS, Config
 from imrl.envs import survey
 from imrl.envs.batched import TaskEnv, guarded
 from imrl.envs.engine import Engine
 from imrl.envs.grid.engines import CompiledEngine, MiniGridEngine
-from imrl.envs.grid.tasks import is_compiled, is_minigrid
+from imrl.envs.grid.tasks import is_compiled, is_minigrid, open_task
+from imrl.envs.sources import copied, require_fit
 from imrl.envs.task import Task
 from imrl.envs.vector import GymnasiumEngine
 from imrl.envs.wrapped import TorchRLEngine
 from imrl.errors import ImrlError, imported
+from imrl.streams import forked_streams, seed_streams
 
 MAX_LEVELS = 100_000
 
+_TWICE = "the factory returned one environment twice. It must make a new one at each call."
 _announced: set[str] = set()
+_engines: WeakSet[Engine] = WeakSet()  # those of users' environments that are in use
 
 
 def make_env(
@@ -74,15 +77,20 @@ def _open(source: Any, count: int, **changes: Any) -> TaskEnv:
     elif task.levels is not None:
         raise ImrlError("levels are MiniGrid's: they need a MiniGrid id.")
     else:
+        if first is not None and any(each.first is first for each in _engines):
+            raise ImrlError(_TWICE)
+        require_fit(first)
         engine = guarded(_engine, task, first, count)
+        engine.first = first
+        _engines.add(engine)
     if task.group is not None and not engine.learners:
         raise ImrlError(f"the key {(task.group, 'action')!r} is missing: there is no such group.")
     return TaskEnv(task, engine, partial(_survey, task))
 
 
 def _survey(task: Task) -> survey.Survey:
-    with torch.random.fork_rng(()):
-        torch.default_generator.manual_seed(0)
+    with forked_streams():
+        seed_streams(0)
         env = _open(task, survey.ENVS)
         env.set_seed(0, static_seed=True)
         found = survey.survey(env, task.keys[0])
@@ -111,7 +119,7 @@ def _resolve(source: Any, count: int) -> tuple[Task, Any]:
 
 def _maker(source: Any, count: int) -> Callable[[], Any]:
     if isinstance(source, gymnasium.Env | VectorEnv | EnvBase):
-        return partial(_copied, source)
+        return partial(copied, source)
     if not callable(source):
         return lambda: source
     takes_count = (
@@ -121,16 +129,10 @@ def _maker(source: Any, count: int) -> Callable[[], Any]:
     return partial(source, num_envs=count) if takes_count else source
 
 
-def _copied(env: Any) -> Any:
-    try:
-        return copy.deepcopy(env)
-    except Exception as error:
-        raise ImrlError(f"this environment cannot be copied ({error}). Give a factory.") from error
-
-
 def _engine(task: Task, first: Any, count: int) -> Engine:
     if isinstance(task.source, str):
         spec = gymnasium.registry[task.source]
+        require_fit(open_task(task.source))
         if spec.vector_entry_point and not spec.additional_wrappers:
             return GymnasiumEngine(gymnasium.make_vec(spec, count, "vector_entry_point"))
         makers: list[Any] = [partial(gymnasium.make, spec, disable_env_checker=True)] * count
@@ -141,27 +143,14 @@ def _engine(task: Task, first: Any, count: int) -> Engine:
     if isinstance(first, gymnasium.Env):
         envs = SyncVectorEnv(makers, False, autoreset_mode=AutoresetMode.DISABLED)
         if len({id(each.unwrapped) for each in envs.envs}) < count:
-            raise ImrlError("the factory returned one environment twice. It must make a new one.")
+            raise ImrlError(_TWICE)
         return GymnasiumEngine(envs)
     if not isinstance(first, EnvBase) or len(first.batch_size) > 1:
         raise ImrlError(
             f"got {type(first).__name__}, not a Gymnasium environment or a TorchRL one with at "
             "most one batch dimension. Put a PettingZoo or VMAS one in TorchRL's wrapper."
         )
-    _require_no_renaming(first)
     return TorchRLEngine(first if first.batch_size else SerialEnv(count, makers), task.group)
-
-
-def _require_no_renaming(env: EnvBase) -> None:
-    base = env.base_env if isinstance(env, TransformedEnv) else env
-    space = getattr(base, "observation_space", None) if isinstance(base, GymLikeEnv) else None
-    if isinstance(space, gymnasium.spaces.Dict) and {"state", "observation"} & {*space} == {
-        "state"
-    }:
-        raise ImrlError(
-            "TorchRL's GymWrapper renames this environment's 'state' to 'observation', which would "
-            "show it to the learner. Give the Gymnasium environment itself."
-        )
 
 
 def _checked(levels: Iterable[int] | None) -> list[int] | None:

@@ -13,6 +13,7 @@ from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 from imrl.envs.engine import Engine
 from imrl.envs.grid.engines import GridEngine
 from imrl.envs.task import Task, View
+from imrl.envs.wrapped import TorchRLEngine
 from imrl.errors import ImrlError
 
 _EXAMPLE = "imrl.Task(env, observation=lambda x: x[:, :2], state=lambda x: x)"
@@ -33,7 +34,7 @@ class Lens:
             self.pick = lambda seen: {name: _getter(each)(seen) for name, each in names.items()}
         else:
             given, self.pick = _entry(engine, view, key), _getter(view)
-        self.given = given
+        self.given, self.whole = given, engine.spec
         # One of MiniGrid's own arrays, which needs no check.
         self.plain = isinstance(engine, GridEngine) and isinstance(given, TensorSpec)
 
@@ -59,8 +60,8 @@ class Lens:
         return value
 
     def spec(self, seen: Any) -> TensorSpec:
-        """The view's spec. A key keeps its categories, and what a function returns is numbers."""
-        return _spec(self(seen), self.given, self.shape)
+        """The view's spec. What a function makes is numbers, and the rest keeps its categories."""
+        return _spec(self(seen), self.whole if self.pick(seen) is seen else self.given, self.shape)
 
 
 def lenses(task: Task, engine: Engine) -> dict[NestedKey, Lens]:
@@ -68,11 +69,17 @@ def lenses(task: Task, engine: Engine) -> dict[NestedKey, Lens]:
     keys, each = task.keys[0], (engine.count, *engine.learners)
     whole = (engine.count,) if task.shared_state else each
     present = engine.spec.keys(True) if isinstance(engine.spec, Composite) else ()
+    named = not isinstance(engine, TorchRLEngine) or "state" in present or task.state_key in present
     wanted: dict[NestedKey, tuple[Any, tuple[int, ...]]] = {}
     for key, view, shape, who in (
         (task.state_key, task.state, whole, "explorer"),
         (keys.observation, task.observation, each, "learner"),
     ):
+        if view is None and who == "learner" and not named:
+            raise ImrlError(
+                f"TorchRL calls a whole observation {key!r}, so say what the learner sees, as in "
+                f"{_EXAMPLE}."
+            )
         if view is None and key not in present and key not in engine.unreadable:
             if who == "explorer" and task.explorers:
                 continue

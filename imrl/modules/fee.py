@@ -55,6 +55,6 @@ class ChannelFee(MosaicModule):
 
     def steer(self, eq: float, charge: float = 1.0) -> None:
         """Take one step of dual ascent on `eq`. The budget closes in as the `charge` rises to 1."""
-        if self.budget is not None and self.budget < 1:
+        if self.budget is not None:
             aim = (AIM * self.budget) ** charge
             self.pressure.add_(STEP * (eq - aim) / max(eq, aim)).clamp_(0, MOST_PRESSURE)

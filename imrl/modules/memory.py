@@ -69,7 +69,8 @@ class MessageMemory(MosaicModule):
                     "to be each learner's own. Use Task(..., shared_state=False)."
                 )
             self.specs[self.state_key] = state_spec
-        self.in_keys = [keys.message, keys.inquiry, *self.specs]
+        state = [keys.state] if self.state_key in self.specs else []
+        self.in_keys = [keys.message, keys.inquiry, *state, *self.specs]
         self.out_keys = [upcoming(key) for key in self.specs]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
@@ -90,7 +91,10 @@ class MessageMemory(MosaicModule):
     def replay(self, tensordict: TensorDictBase) -> None:
         if self.source is not None and self.state_key in self.specs:
             age = read(tensordict, self.keys.kept)[..., self.size :]
-            message = self.source.of(read(tensordict, self.state_key)) * (age[..., -1:] > 0)
+            held, state = age[..., -1] > 0, read(tensordict, self.state_key).clone()
+            # The blanks before a first purchase would skew an encoder's running moments.
+            state[~held] = read(tensordict, self.keys.state)[~held]
+            message = self.source.of(state) * held.unsqueeze(-1)
             tensordict.set(self.keys.kept, torch.cat([message, age], -1))
 
 

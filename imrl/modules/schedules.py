@@ -32,7 +32,7 @@ def advance_schedules(
     for gate in _find(policy, InquiryGate):
         gate.advance(frames)
     charge = min((price.charge.item() for price in prices), default=1.0)
-    for fee in (each for each in _find(policy, ChannelFee) if each.budget is not None):
+    for fee in steered(policy):
         if batch is None:
             raise ImrlError("to steer a budget, call advance_schedules(policy, frames, batch).")
         if charge > 0:
@@ -40,6 +40,12 @@ def advance_schedules(
                 executed = policy(batch.exclude("next").copy())
             sets = [each.keys for each in prices] or [fee.keys]
             fee.steer(max(_rate(executed, sets), _rate(batch, sets)), charge)
+
+
+def steered(policy: TensorDictModuleBase) -> list[ChannelFee]:
+    """The fees with a budget that could bind: under one inquiry a step for each explorer."""
+    most = max(1, len(_find(policy, Price)))
+    return [each for each in _find(policy, ChannelFee) if (each.budget or most) < most]
 
 
 def recharge(policy: TensorDictModuleBase, samples: TensorDictBase) -> TensorDictBase:

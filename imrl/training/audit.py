@@ -9,7 +9,6 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.envs import EnvBase
 
 from imrl.config import DEFAULTS
 from imrl.envs import TaskEnv
@@ -17,6 +16,7 @@ from imrl.errors import ImrlError
 from imrl.keys import Keys
 from imrl.metrics import per_episode, summarise
 from imrl.modules.base import leaves
+from imrl.streams import seed_streams
 from imrl.training.evaluation import Policy, checked, keys_of, play, staged
 from imrl.training.run import Run
 from imrl.transforms.metrics import sellers
@@ -29,7 +29,7 @@ Change = Callable[[Tensor], Tensor]
 
 def audit(
     subject: Run | TensorDictModuleBase | str | os.PathLike[str],
-    env: EnvBase | None = None,
+    env: Any = None,
     *,
     episodes: int = DEFAULTS.final_episodes,
     seed: int = 0,
@@ -60,7 +60,7 @@ def audit(
             totals = []
             for begun in range(0, episodes, size):
                 env.set_seed(((begun + 1) << 32 | seed) % largest, static_seed=True)
-                torch.manual_seed(seed + begun)
+                seed_streams(seed + begun)
                 totals.append(play(changed, env, sets, episodes - begun))
             return torch.cat(totals)
 

@@ -13,13 +13,14 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from imrl.config import DEFAULTS, Config
-from imrl.envs import TaskEnv
+from imrl.envs import TaskEnv, make_env
 from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, key_sets, read
 from imrl.metrics import summarise
 from imrl.modules import MessageMask, MosaicActor, execution_mode
-from imrl.training.opening import evaluation_env, forked_streams
-from imrl.training.run import Run, as_run
+from imrl.streams import forked_streams, seed_streams
+from imrl.training.opening import evaluation_env
+from imrl.training.run import Run, load
 from imrl.transforms.metrics import sellers, step_totals
 
 LONGEST = 100_000  # steps in an episode
@@ -29,7 +30,7 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 
 def evaluate(
     subject: Run | TensorDictModuleBase | str | os.PathLike[str],
-    env: EnvBase | None = None,
+    env: Any = None,
     *,
     episodes: int = DEFAULTS.final_episodes,
     seed: int = 0,
@@ -41,15 +42,16 @@ def evaluate(
 
     Args:
         subject: a run, a run's folder, or a live policy.
-        env: needed with a live policy. It is reset, so do not pass one that a collector is using.
-            By default, the run's task, on levels that training did not draw.
-        seed: seeds the sampled actions, and the default `env`. PyTorch's own stream is untouched.
+        env: by default the run's task, on levels that training did not draw. A TorchRL environment
+            is used as it is, and reset, so do not pass one that a collector is using. Anything
+            else goes to `make_env`.
+        seed: seeds the sampled actions, and the default `env`. The caller's streams are untouched.
         keys: by default, those of the policy's `MosaicActor` or `MessageMask`.
     """
     episodes, seed = checked(episodes, seed)
     with staged(subject, env, episodes, seed) as (policy, env):
         sets = keys_of(policy, keys)
-        torch.manual_seed(seed)
+        seed_streams(seed)
         rounds = range(0, episodes, env.batch_size.numel())
         totals = [play(policy, env, sets, episodes - begun) for begun in rounds]
     return summarise(torch.cat(totals), sellers(sets))
@@ -66,21 +68,23 @@ def checked(episodes: int, seed: int) -> tuple[int, int]:
 
 @contextmanager
 def staged(
-    subject: Any, env: EnvBase | None, episodes: int, seed: int
+    subject: Any, env: Any, episodes: int, seed: int
 ) -> Iterator[tuple[TensorDictModuleBase, EnvBase]]:
     """The policy of `subject` and an environment for it, within execution mode."""
-    if isinstance(subject, Run | str | os.PathLike):
-        run = as_run(subject)
-        if env is None:
-            with (
-                closing(evaluation_env(run.config, run.env, episodes, (0, seed))) as opened,
-                staged(run.policy, opened, episodes, seed) as stage,
-            ):
-                yield stage
-            return
-        subject = run.policy
-    if env is None:
-        raise ImrlError("a live policy needs an environment too.")
+    if isinstance(subject, str | os.PathLike):
+        subject = load(subject, env=None if isinstance(env, EnvBase) else env)
+    if not isinstance(env, EnvBase):
+        if isinstance(subject, Run):
+            like = subject.env if env is None else make_env(env)
+            opened = evaluation_env(subject.config, like, episodes, (0, seed))
+        elif env is None:
+            raise ImrlError("a live policy needs an environment too.")
+        else:
+            opened = make_env(env, seed=1 << 32 | seed)
+        with closing(opened), staged(subject, opened, episodes, seed) as stage:
+            yield stage
+        return
+    subject = subject.policy if isinstance(subject, Run) else subject
     with (
         torch.no_grad(),
         forked_streams(),

@@ -2,13 +2,14 @@
 
 import signal
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from torchrl.checkpoint import StopOnSignal
 from tqdm import tqdm
 
-from imrl.errors import Interrupted
+from imrl.errors import ImrlError, Interrupted
 from imrl.objectives.update import NonFiniteLoss
 from imrl.training import settling
 from imrl.training.checkpoint import write_checkpoint
@@ -55,7 +56,10 @@ def run_loop(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
                 if trainer.frames == first:  # at once, however rarely the bar redraws
                     bar.refresh()
                 if due(config.log_every) or due(config.eval_every):
-                    row = trainer.row() | (_evaluation(trainer) if due(config.eval_every) else {})
+                    row = trainer.row()
+                    if due(config.eval_every):
+                        with _saving_on_error(trainer, folder):
+                            row |= _evaluation(trainer)
                     folder.append_row(row)
                     tracker.log(row)
                     _show(bar, row)
@@ -78,6 +82,16 @@ def run_loop(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
     finally:
         tracker.finish(failed=trainer.frames < config.frames)
     return Run(config, trainer.policy, trainer.env, trainer.frames, folder.path, summary)
+
+
+@contextmanager
+def _saving_on_error(trainer: Trainer, folder: RunFolder) -> Iterator[None]:
+    """An evaluation that fails says nothing against the training before it."""
+    try:
+        yield
+    except ImrlError:
+        write_checkpoint(folder, trainer.state_dict())
+        raise
 
 
 def _evaluation(trainer: Trainer) -> dict[str, Any]:

@@ -85,7 +85,8 @@ def _encoder(
     if isinstance(spec, Categorical) and spec.dtype is not torch.bool:
         return CategoryEncoder(torch.full(shape, spec.space.n), hidden)
     sample = env.survey.views[path].flatten(0, lead - 1)
-    if is_image(shape):
+    rows_are_learners = len(shape) == 2 and shape[:1] == env.learners
+    if is_image(shape) and not rows_are_learners:
         return ImageEncoder(shape, *_moments(sample[:: len(sample) // 64 + 1].flatten()), hidden)
     return VectorEncoder(*_moments(sample), hidden)
 

@@ -1,7 +1,6 @@
-"""A run's environments, and keeping their seeds from the caller's random streams."""
+"""A run's environments."""
 
 import math
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,15 +8,10 @@ import torch
 from imrl.config import Config, is_unnamed
 from imrl.envs import TaskEnv, make_env
 from imrl.errors import ImrlError
+from imrl.streams import forked_streams
 from imrl.training.assembly import critic_input
 
 MOST_ENVS = 1024  # in an evaluation on MiniGrid
-
-
-def forked_streams() -> AbstractContextManager[None]:
-    """A context that puts PyTorch's random streams back as it found them, and wakes no GPU."""
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    return torch.random.fork_rng(devices)
 
 
 def source_of(config: Config, env: Any, allow_import: bool) -> Any:
@@ -28,13 +22,13 @@ def source_of(config: Config, env: Any, allow_import: bool) -> Any:
     if env is None and is_unnamed(config.env):
         raise ImrlError(
             f"this run was trained on the object {config.env}, which its folder cannot build. "
-            "Pass it again in Python, as env=..."
+            "Pass it again in Python, as in imrl.load(folder, env=...)."
         )
     named = [config.factory, config.env if env is None and ":" in config.env else ""]
     if any(named) and not allow_import:
         raise ImrlError(
             f"this run would import and call {' and '.join(map(repr, filter(None, named)))}. "
-            "If you trust it, pass --allow-import, or allow_import=True in Python."
+            "If you trust it, pass --allow-import, or allow_import=True to load or train."
         )
     return config.env if env is None else env
 

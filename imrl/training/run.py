@@ -10,10 +10,11 @@ from tensordict.nn import TensorDictSequential
 from imrl.config import Config
 from imrl.envs import TaskEnv
 from imrl.envs.survey import Scales
+from imrl.streams import forked_streams
 from imrl.training.assembly import make_policy
 from imrl.training.checkpoint import fitting, read_checkpoint
 from imrl.training.folder import RunFolder
-from imrl.training.opening import forked_streams, open_env, source_of
+from imrl.training.opening import open_env, source_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,8 +56,3 @@ def load(folder: str | os.PathLike[str], *, env: Any = None, allow_import: bool 
         frames = state["frames"]
     opened.close()
     return Run(config, policy, opened, frames, files.path, files.read_summary(config.frames))
-
-
-def as_run(subject: Run | str | os.PathLike[str]) -> Run:
-    """`subject`, or the run in that folder."""
-    return subject if isinstance(subject, Run) else load(subject)

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from imrl.config import MOVABLE, Config, env_name, is_unnamed
+from imrl.config import MOVABLE, Config, env_name
 from imrl.envs import TaskEnv
 from imrl.envs.survey import Scales
 from imrl.errors import ImrlError
+from imrl.streams import forked_streams
 from imrl.training.checkpoint import fitting, read_checkpoint, write_checkpoint
 from imrl.training.folder import RunFolder
 from imrl.training.loop import run_loop
-from imrl.training.opening import forked_streams, open_env, source_of
+from imrl.training.opening import open_env, source_of
 from imrl.training.run import Run
 from imrl.training.trainer import Trainer
 
@@ -70,12 +71,8 @@ def _resume(
     stored = folder.read_config()[0]
     source = source_of(stored, given, allow_import)
     fixed = settings.keys() - MOVABLE - {"frames"}
-    if (
-        given is not None
-        and env_name(given) != stored.env
-        and not is_unnamed(stored.env)
-        and ":" not in stored.env
-    ):
+    # A name to import may no longer lead anywhere, so any object can stand in for it.
+    if given is not None and env_name(given) != stored.env and ":" not in stored.env:
         fixed.add("env")
     if fixed:
         raise ImrlError(f"a resumed run keeps its settings. Leave out: {', '.join(sorted(fixed))}.")

@@ -12,6 +12,7 @@ from imrl.envs import TaskEnv
 from imrl.modules import ChannelFee, advance_schedules
 from imrl.objectives import PPOUpdate
 from imrl.objectives.update import NonFiniteLoss
+from imrl.streams import seed_streams
 from imrl.training.assembly import make_loss, make_policy, price_ceiling
 from imrl.transforms import InformationMarket, InformationMetrics, MetricLog
 
@@ -20,7 +21,7 @@ class Trainer:
     """The public components, put together as `config` asks."""
 
     def __init__(self, config: Config, env: TaskEnv) -> None:
-        torch.manual_seed(config.seed)
+        seed_streams(config.seed)
         self.config, self.env = config, env
         self.policy = make_policy(config, self.env).to(config.device)
         self.loss = make_loss(config, self.env, self.policy).to(config.device)
@@ -108,5 +109,5 @@ class Trainer:
         if self.env.compiled:  # other engines start new episodes
             self.metrics.carried = state["carried"]
         self.log.episodes, self.log.trade = state["log"]
-        torch.manual_seed(self.config.seed + self.frames)  # for CUDA, whose stream is not saved
+        seed_streams(self.config.seed + self.frames)  # for the streams that are not saved
         torch.set_rng_state(state["rng"])

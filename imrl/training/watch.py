@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
@@ -15,9 +14,10 @@ from imrl.envs import TaskEnv, make_env
 from imrl.envs.grid.kernels import AGENT, WALL
 from imrl.envs.grid.tasks import world
 from imrl.errors import ImrlError
+from imrl.streams import seed_streams
 from imrl.training.evaluation import checked, keys_of, staged, steps
 from imrl.training.folder import RunFolder
-from imrl.training.run import Run, as_run
+from imrl.training.run import Run, load
 from imrl.training.tracking import Tracker
 from imrl.transforms.metrics import step_totals
 
@@ -64,15 +64,15 @@ def watch(subject: Run | str | os.PathLike[str], *, episodes: int = 4, seed: int
     episodes, seed = checked(episodes, seed)
     if episodes > MOST_EPISODES:
         raise ImrlError(f"episodes cannot be {episodes}: a GIF holds at most {MOST_EPISODES}.")
-    run = as_run(subject)
+    run = subject if isinstance(subject, Run) else load(subject)
     if not run.env.on_grid:
         raise ImrlError(f"{run.config.env} cannot be drawn: imrl draws MiniGrid tasks only.")
     stream = 1 << 32 | seed  # as in an evaluation, apart from any training
     with staged(run, make_env(run.env, 1, stream, compiled=False), 1, seed) as (policy, env):
-        torch.manual_seed(seed)
+        seed_streams(seed)
         shown = [each for at in range(episodes) for each in _episode(policy, env, at)]
     with staged(run, make_env(run.env, MAPPED_EPISODES, stream), 1, seed) as stage:
-        torch.manual_seed(seed)
+        seed_streams(seed)
         figure = _map(*stage)
     frames, milliseconds = zip(*shown, strict=True)
     return Pictures(run, list(frames), list(milliseconds), figure)

@@ -1,0 +1,28 @@
+"""The global random streams, which a user's environment may draw from as well as PyTorch does."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def seed_streams(seed: int) -> None:
+    """Seed PyTorch's, NumPy's and Python's."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def forked_streams() -> Iterator[None]:
+    """Put the streams back as they were found. It wakes no GPU."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    numpy, python = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        np.random.set_state(numpy)
+        random.setstate(python)
