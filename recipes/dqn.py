@@ -74,10 +74,8 @@ class Decide(TensorDictModuleBase):
 policy = TensorDictSequential(imrl.FixedPrice(0.05, warmup=FRAMES // 3, ramp=FRAMES // 6), Decide())
 loss = DQNLoss(q_value, action_space="categorical")
 loss.make_value_estimator(ValueEstimators.TDLambda, gamma=0.95, lmbda=0.9)
-optimiser, target = (
-    torch.optim.Adam(loss.parameters(), 1e-3, fused=True),
-    SoftUpdate(loss, tau=0.05),
-)
+optimiser = torch.optim.Adam(loss.parameters(), 1e-3, fused=True)
+target = SoftUpdate(loss, tau=0.05)
 buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(8192), batch_size=32)
 market, log = imrl.InformationMarket(), imrl.MetricLog()
 collector = Collector(

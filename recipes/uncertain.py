@@ -16,10 +16,8 @@ class AskWhenUncertain(TensorDictModuleBase):
         super().__init__()
         self.entropy, self.rate = actor.entropy, rate  # a method, so the actor is listed only once
         self.register_buffer("threshold", torch.tensor(float(actor.actions.inputs)).log())
-        self.in_keys, self.out_keys = (
-            [key for key in actor.in_keys if key != "inquiry"],
-            ["inquiry"],
-        )
+        self.in_keys = [key for key in actor.in_keys if key != "inquiry"]
+        self.out_keys = ["inquiry"]
 
     def forward(self, step):
         entropy = self.entropy(step.copy().set("inquiry", torch.zeros_like(step["price"])))
