@@ -4,7 +4,7 @@
     python recipes/reproduce.py runs/results paper         # the paper's Figures 3 and 4 alone
 
 Run it again to go on after an interruption. Each study's report is in its own report/ folder.
-The defaults were tuned on seeds 100 to 119, which no study here uses.
+All settings were tuned on seeds 100 to 119, which no study here uses.
 """
 
 import argparse

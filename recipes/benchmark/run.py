@@ -1,6 +1,6 @@
 """Time imrl and its peers side by side, interleaved and repeated. Needs the `peers` extra.
 
-    python recipes/benchmark/run.py [PART ...] [--repeats 3] [--seeds 8]
+    python recipes/benchmark/run.py [PART ...] [--repeats 3] [--seeds 8] [--held-out-seeds 4]
 
 Run it on an idle machine. It prints Markdown tables: medians, with the range in brackets.
 """
@@ -106,7 +106,7 @@ def learning(args):
                 launches.seconds_to_return(side, task, seed, settings)
                 for side, settings in zip(("imrl", "sb3"), BEST[name], strict=True)
             ]
-            for seed in range(args.seeds)
+            for seed in range(args.seeds if name in TUNED else args.held_out_seeds)
         ]
         mine, theirs = zip(*pairs, strict=True)
         ratio = min(median(theirs), launches.LIMIT) / median(mine)
@@ -254,6 +254,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--held-out-seeds", type=int, default=4)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
