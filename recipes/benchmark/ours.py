@@ -102,9 +102,8 @@ def team_cost(learners, shared_state, **settings):
         _set_seed = staticmethod(lambda seed: None)
 
     torch.set_num_threads(1)
-    task = imrl.Task(
-        Idle, group="agents", state=("agents", "observation"), shared_state=shared_state
-    )
+    views = dict.fromkeys(("observation", "state"), ("agents", "observation"))
+    task = imrl.Task(Idle, group="agents", **views, shared_state=shared_state)
     config = imrl.Config(num_envs=256, steps=16, **settings)
     trainer = Trainer(config, imrl.make_env(task, 256))
     trainer.step()

@@ -123,6 +123,16 @@ def sb3_control_rate(env_id, columns, threads, frames, vector=False):
     )
 
 
+def bare_rate(env_id, steps=20_000):
+    """Steps per second of one Gymnasium environment, with no wrapper and no learner."""
+    env = gymnasium.make(env_id).unwrapped
+    env.reset(seed=0)
+    action, begun = env.action_space.sample(), time.perf_counter()
+    for _ in range(steps):
+        env.step(action)
+    return steps / (time.perf_counter() - begun)
+
+
 def envpool_rate(env_id, threads, count, steps):
     pool = envpool.make(env_id, "gymnasium", num_envs=count, num_threads=threads)
     actions = np.random.default_rng(0).integers(pool.action_space.n, size=(steps + 10, count))

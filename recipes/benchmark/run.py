@@ -152,6 +152,8 @@ def control(args):
             )
             label = f"{task.source}, SB3 on {'the vector env' if vector else 'DummyVecEnv'}"
             row(label, *map(rate, (standard, immarl, sb3)), ratios(standard, sb3))
+    bare = interleave(args.repeats, partial(peers.bare_rate, "Pendulum-v1"))[0]
+    print(f"\nPendulum's own step, with no learner: {rate(bare)}.")
 
 
 def teams(args):
