@@ -24,7 +24,8 @@ class GymnasiumEngine(Engine):
         super().__init__(envs.num_envs)
         self.envs, self.space = envs, envs.single_observation_space
         self.mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self.spec = self._spec(self.space).expand(self.count, *self._spec(self.space).shape)
+        single = self._spec(self.space)
+        self.spec = single.expand(self.count, *single.shape)
         self.action_spec = _action_spec(envs.single_action_space, self.count)
         self.active, self.ended = np.ones(self.count, np.bool_), np.zeros(self.count, np.bool_)
         self.seen: Any = None

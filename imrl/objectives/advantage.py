@@ -87,6 +87,7 @@ class MosaicAdvantage(TensorDictModuleBase):
             """As `[B, T, N]`."""
             return array(entry).reshape(math.prod(cut.shape[:-1]), cut.shape[-1], -1)
 
+        playing = steps(active)
         for index, (stream, value) in enumerate(values.items()):
             key = self.rewards[stream]
             reward = steps(shaped(read(after, key, "Add InformationMarket."), value.shape, key))
@@ -95,9 +96,7 @@ class MosaicAdvantage(TensorDictModuleBase):
                 np.broadcast_to(steps(after.get((stream, name), read(after, name))), reward.shape)
                 for name in ("terminated", "done")
             )
-            counted = (
-                steps(active) if stream == keys.learner else steps(active).max(-1, keepdims=True)
-            )
+            counted = playing if stream == keys.learner else playing.max(-1, keepdims=True)
             if key == (keys.learner, "reward") and keys.reward in after.keys(include_nested=True):
                 reward = reward + self._rebate(
                     steps(after.get(keys.reward)) - reward, terminated, counted

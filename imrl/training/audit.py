@@ -53,18 +53,20 @@ def audit(
         if size < 2:
             raise ImrlError("an audit shuffles between environments, so it needs two or more.")
 
-        def replay(name: str, change: Change | None) -> Tensor:
-            changed = _changed(policy, sets, name, change)
-            if changed is None:
-                return plain
+        def totals_of(player: Policy) -> Tensor:
             totals = []
             for begun in range(0, episodes, size):
                 env.set_seed(((begun + 1) << 32 | seed) % largest, static_seed=True)
                 seed_streams(seed + begun)
-                totals.append(play(changed, env, sets, episodes - begun))
+                totals.append(play(player, env, sets, episodes - begun))
             return torch.cat(totals)
 
-        plain = replay("price", None)
+        plain = totals_of(policy)
+
+        def replay(name: str, change: Change) -> Tensor:
+            changed = _changed(policy, sets, name, change)
+            return plain if changed is None else totals_of(changed)
+
         changes = {
             "gate_shut": replay("inquiry", torch.zeros_like),
             "gate_open": replay("inquiry", torch.ones_like),
@@ -87,11 +89,9 @@ def audit(
 
 
 def _changed(
-    policy: TensorDictModuleBase, sets: Sequence[Keys], name: str, change: Change | None
+    policy: TensorDictModuleBase, sets: Sequence[Keys], name: str, change: Change
 ) -> Policy | None:
     """`policy`, with each explorer's key `name` changed once it is written; `None` if none is."""
-    if change is None:
-        return policy
     chain: list[Any] = list(leaves(policy))
     wanted = [getattr(keys, name) for keys in sets]
     edits: dict[int, list[NestedKey]] = {}

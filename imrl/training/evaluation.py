@@ -51,7 +51,6 @@ def evaluate(
     episodes, seed = checked(episodes, seed)
     with staged(subject, env, episodes, seed) as (policy, env):
         sets = keys_of(policy, keys)
-        seed_streams(seed)
         rounds = range(0, episodes, env.batch_size.numel())
         totals = [play(policy, env, sets, episodes - begun) for begun in rounds]
     return summarise(torch.cat(totals), sellers(sets))
@@ -70,7 +69,7 @@ def checked(episodes: int, seed: int) -> tuple[int, int]:
 def staged(
     subject: Any, env: Any, episodes: int, seed: int
 ) -> Iterator[tuple[TensorDictModuleBase, EnvBase]]:
-    """The policy of `subject` and an environment for it, within execution mode."""
+    """The policy of `subject` and an environment for it, in execution mode and seeded."""
     if isinstance(subject, str | os.PathLike):
         subject = load(subject, env=None if isinstance(env, EnvBase) else env)
     if not isinstance(env, EnvBase):
@@ -91,6 +90,7 @@ def staged(
         execution_mode(),
         set_exploration_type(ExplorationType.RANDOM),  # for TorchRL's stock actors
     ):
+        seed_streams(seed)
         yield subject, env.carry(subject) if isinstance(env, TaskEnv) else env
 
 

@@ -14,7 +14,6 @@ from imrl.envs import TaskEnv, make_env
 from imrl.envs.grid.kernels import AGENT, WALL
 from imrl.envs.grid.tasks import world
 from imrl.errors import ImrlError
-from imrl.streams import seed_streams
 from imrl.training.evaluation import checked, keys_of, staged, steps
 from imrl.training.folder import RunFolder
 from imrl.training.run import Run, load
@@ -69,10 +68,8 @@ def watch(subject: Run | str | os.PathLike[str], *, episodes: int = 4, seed: int
         raise ImrlError(f"{run.config.env} cannot be drawn: imrl draws MiniGrid tasks only.")
     stream = 1 << 32 | seed  # as in an evaluation, apart from any training
     with staged(run, make_env(run.env, 1, stream, compiled=False), 1, seed) as (policy, env):
-        seed_streams(seed)
         shown = [each for at in range(episodes) for each in _episode(policy, env, at)]
     with staged(run, make_env(run.env, MAPPED_EPISODES, stream), 1, seed) as stage:
-        seed_streams(seed)
         figure = _map(*stage)
     frames, milliseconds = zip(*shown, strict=True)
     return Pictures(run, list(frames), list(milliseconds), figure)
@@ -141,9 +138,9 @@ def _map(policy: Any, env: Any) -> Figure:
     visits, paid, asked = np.moveaxis(sums, -1, 0)
     with np.errstate(invalid="ignore"):
         panels = {"Inquiries per visit": asked / visits, "Paid per inquiry": paid / asked}
+    walls = (grids == WALL).all(0)
     figure = Figure((8, 3.6), dpi=120, layout="constrained")
     for axes, (title, values) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        walls = (grids == WALL).all(0)
         axes.imshow(walls.T, cmap=ListedColormap(["white", "#999999"]), vmin=0, vmax=1)
         top = np.nan_to_num(values).max() or 1
         figure.colorbar(axes.imshow(values.T, vmin=0, vmax=top), ax=axes, shrink=0.85)
