@@ -15,6 +15,11 @@ def seed_streams(seed: int) -> None:
     random.seed(seed)
 
 
+def held_out(seed: int, stream: int = 0) -> int:
+    """An environment's seed that no training has, since theirs are under 2**32."""
+    return (stream + 1) << 32 | seed
+
+
 @contextmanager
 def forked_streams() -> Iterator[None]:
     """Put the streams back as they were found. It wakes no GPU."""

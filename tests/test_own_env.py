@@ -87,6 +87,18 @@ def test_gymnasiums_own_vector_cartpole_follows_the_single_one():
         assert (step["next", "reward"], step["next", "terminated"]) == (reward, ended)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_vector_pendulum_plays_the_episodes_of_gymnasiums_single_one(count):
+    def play(source):
+        torch.manual_seed(1)
+        env = make_env(Task(source, **WHOLE), count, 7)
+        return env.engine.envs, env.rollout(430, break_when_any_done=False)
+
+    (fast, ours), (_, theirs) = play("Pendulum-v1"), play(gymnasium.make("Pendulum-v1"))
+    assert type(fast).__name__ == "Pendulums" and theirs["next", "truncated"].sum() == 2 * count
+    torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("stake", [0.001, 1000])
 def test_the_defaults_follow_the_reward_scale(stake):
     run = imrl.train(env=lambda: Coin(stake), **SHORT)

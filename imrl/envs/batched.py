@@ -139,9 +139,10 @@ class TaskEnv(EnvBase):
         after, rewritten = self._tensordict(entries), self.rewritten
         del entries[self.sets[0].reward]
         carried = {key: value for key, value in tensordict.items() if key not in rewritten}
-        if len(ended := np.flatnonzero(entries["done"].numpy())):
+        if len(ended := entries["done"].numpy().nonzero()[0]):
             guarded(self.engine.restart, ended, fresh=False)
-            entries |= self._look() | self._unended()
+            entries |= self._flags() if self.engine.resets_late else self._look()
+            entries |= self._unended()
             for key, value in self.memory.items():
                 entries[key] = self.memory[key] = _cleared(value, ended)
             carried |= {
@@ -171,10 +172,11 @@ class TaskEnv(EnvBase):
 
     def _look(self) -> Entries:
         seen = guarded(self.engine.look)
-        entries = {key: guarded(lens, seen) for key, lens in self.lenses.items()}
-        for name, flag in self.engine.flags().items():
-            entries[self.sets[0].own(name)] = torch.from_numpy(flag.copy())
-        return entries
+        return {key: guarded(lens, seen) for key, lens in self.lenses.items()} | self._flags()
+
+    def _flags(self) -> Entries:
+        own, flags = self.sets[0].own, self.engine.flags()
+        return {own(name): torch.from_numpy(flag.copy()) for name, flag in flags.items()}
 
     def _unended(self) -> Entries:
         flags = np.zeros((len(_ENDS), self.engine.count, 1), np.bool_)

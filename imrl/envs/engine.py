@@ -20,6 +20,7 @@ class Engine:
     spec: TensorSpec
     action_spec: TensorSpec
     learners: tuple[int, ...] = ()
+    resets_late = False  # an ended episode stays in view until the step after its restart
     first: Any = None  # the first object that the user's factory made for it
 
     def __init__(self, count: int) -> None:

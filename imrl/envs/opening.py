@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from torchrl.envs import EnvBase, SerialEnv
 
 from imrl.config import DEFAULTS, Config
-from imrl.envs import survey
+from imrl.envs import pendulum, survey
 from imrl.envs.batched import TaskEnv, guarded
 from imrl.envs.engine import Engine
 from imrl.envs.grid.engines import CompiledEngine, MiniGridEngine
@@ -69,7 +69,7 @@ def make_env(
 
 
 def _open(source: Any, count: int, **changes: Any) -> TaskEnv:
-    task, first = _resolve(source, count)
+    task, first = _resolve(Task(source), count)
     task = replace(task, **{name: value for name, value in changes.items() if value is not None})
     if isinstance(task.source, str) and is_minigrid(task.source):
         task = replace(task, levels=_checked(task.levels))
@@ -98,23 +98,24 @@ def _survey(task: Task) -> survey.Survey:
     return found
 
 
-def _resolve(source: Any, count: int) -> tuple[Task, Any]:
-    """The task, with an id, an environment or its factory as the source; and one environment."""
-    task = source if isinstance(source, Task) else Task(source)
-    found = source = task.source
-    if isinstance(source, str):
-        found = imported(source, "environment") if ":" in source else None
-    elif not isinstance(source, Task | TaskEnv):
-        found = guarded(_maker(source, count))
-    if found is None and isinstance(source, str):
+def _resolve(task: Task, count: int) -> tuple[Task, Any]:
+    """Follow the source until it is an id, an environment or a factory of one.
+
+    Also returns the environment that was made to find that out. An id needs none.
+    """
+    source = task.source
+    if isinstance(source, Task | TaskEnv):
+        if task != Task(source):
+            raise ImrlError("a Task's source cannot be another Task, nor what make_env returns.")
+        return _resolve(source if isinstance(source, Task) else source.task, count)
+    if isinstance(source, str) and ":" not in source:
         return task, None
-    if isinstance(source, str) or isinstance(found, str):
-        return _resolve(replace(task, source=found), count)
-    if not isinstance(found, Task | TaskEnv):
-        return task, found
-    if task != Task(source):
-        raise ImrlError("a Task's source cannot be another Task, nor what make_env returns.")
-    return _resolve(found if isinstance(found, Task) else found.task, count)
+    if isinstance(source, str):
+        return _resolve(replace(task, source=imported(source, "environment")), count)
+    made = guarded(_maker(source, count))
+    if isinstance(made, str | Task | TaskEnv):
+        return _resolve(replace(task, source=made), count)
+    return task, made
 
 
 def _maker(source: Any, count: int) -> Callable[[], Any]:
@@ -131,12 +132,7 @@ def _maker(source: Any, count: int) -> Callable[[], Any]:
 
 def _engine(task: Task, first: Any, count: int) -> Engine:
     if isinstance(task.source, str):
-        spec = gymnasium.registry[task.source]
-        require_fit(open_task(task.source))
-        if spec.vector_entry_point and not spec.additional_wrappers:
-            return GymnasiumEngine(gymnasium.make_vec(spec, count, "vector_entry_point"))
-        makers: list[Any] = [partial(gymnasium.make, spec, disable_env_checker=True)] * count
-        return GymnasiumEngine(SyncVectorEnv(makers, False, autoreset_mode=AutoresetMode.DISABLED))
+        return GymnasiumEngine(_registered(task.source, count))
     makers = [lambda: first] + [_maker(task.source, count)] * (count - 1)
     if isinstance(first, VectorEnv):
         return GymnasiumEngine(first)
@@ -151,6 +147,20 @@ def _engine(task: Task, first: Any, count: int) -> Engine:
             "most one batch dimension. Put a PettingZoo or VMAS one in TorchRL's wrapper."
         )
     return TorchRLEngine(first if first.batch_size else SerialEnv(count, makers), task.group)
+
+
+def _registered(env_id: str, count: int) -> VectorEnv:
+    spec = gymnasium.registry[env_id]
+    if not spec.additional_wrappers:
+        if spec.vector_entry_point:
+            return gymnasium.make_vec(spec, count, "vector_entry_point")
+        if spec.entry_point == pendulum.ENTRY_POINT:
+            return pendulum.Pendulums(spec, count)
+    envs = SyncVectorEnv(
+        [partial(open_task, env_id)] * count, False, autoreset_mode=AutoresetMode.DISABLED
+    )
+    require_fit(envs)
+    return envs
 
 
 def _checked(levels: Iterable[int] | None) -> list[int] | None:

@@ -24,6 +24,7 @@ class GymnasiumEngine(Engine):
         super().__init__(envs.num_envs)
         self.envs, self.space = envs, envs.single_observation_space
         self.mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.resets_late = self.mode is AutoresetMode.NEXT_STEP
         single = self._spec(self.space)
         self.spec = single.expand(self.count, *single.shape)
         self.action_spec = _action_spec(envs.single_action_space, self.count)
@@ -95,7 +96,7 @@ class GymnasiumEngine(Engine):
         return _tensors(self.seen, self.space, self.spec)
 
     def flags(self) -> dict[str, Array]:
-        return {"active": self.active[:, None]} if self.mode is AutoresetMode.NEXT_STEP else {}
+        return {"active": self.active[:, None]} if self.resets_late else {}
 
     def close(self) -> None:
         self.envs.close()

@@ -5,6 +5,7 @@ from functools import reduce
 from operator import getitem, itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
@@ -44,9 +45,11 @@ class Lens:
     def _copy(self, value: Any) -> Any:
         if self.plain:
             return value.clone()
-        if isinstance(value, Mapping | TensorDictBase):
-            return TensorDict({name: self._copy(each) for name, each in value.items()}, self.shape)
-        value = torch.as_tensor(value)
+        if not isinstance(value, Tensor):
+            if isinstance(value, Mapping | TensorDictBase):
+                parts = {name: self._copy(each) for name, each in value.items()}
+                return TensorDict(parts, self.shape)
+            value = torch.as_tensor(value)
         if value.shape[: len(self.shape)] != self.shape:
             raise ImrlError(
                 f"{self.key!r} has the shape {list(value.shape)}, but must begin with "
@@ -54,10 +57,10 @@ class Lens:
             )
         if not value.is_floating_point():
             return value.clone()
-        value = value.detach().to(torch.float32, copy=True)
-        if not value.sum().isfinite():
+        numbers = value.float().numpy(force=True).copy()
+        if not np.isfinite(numbers).all():
             raise ImrlError(f"the environment gave a {self.key!r} that is not finite.")
-        return value
+        return torch.from_numpy(numbers)
 
     def spec(self, seen: Any) -> TensorSpec:
         """The view's spec. What a function makes is numbers, and the rest keeps its categories."""

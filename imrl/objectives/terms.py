@@ -25,7 +25,7 @@ class Terms:
 
     def __init__(self) -> None:
         self.values: dict[str, float] = defaultdict(float)
-        self.slopes: list[tuple[str, Tensor, Tensor]] = []
+        self.slopes: list[tuple[str, Tensor, Array]] = []
 
     def add(
         self, name: str, value: float, of: Tensor | None = None, slopes: Array | None = None
@@ -33,18 +33,21 @@ class Terms:
         """Add `value` to the term `name`. `slopes` is its gradient in the tensor `of`."""
         self.values[name] += value
         if of is not None and slopes is not None and of.requires_grad:
-            self.slopes.append((name, of, tensor_like(slopes.reshape(of.shape), of)))
+            self.slopes.append((name, of, slopes.reshape(of.shape)))
 
     def gradient(self, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
         """The gradient of the sum of the losses."""
-        _, outputs, slopes = zip(*self.slopes, strict=True)
-        return torch.autograd.grad(outputs, parameters, slopes, allow_unused=True)
+        summed: dict[Tensor, Array] = {}  # autograd checks each output at some length
+        for _, of, slopes in self.slopes:
+            summed[of] = summed[of] + slopes if of in summed else slopes
+        given = [tensor_like(slopes, of) for of, slopes in summed.items()]
+        return torch.autograd.grad(list(summed), parameters, given, allow_unused=True)
 
     def tensors(self, device: torch.device) -> TensorDict:
         """Each term as a scalar, with its value and its gradient."""
         out = {name: torch.tensor(value, device=device) for name, value in self.values.items()}
         for name, of, slopes in self.slopes:
-            out[name] = out[name] + _Sloped.apply(of, slopes)
+            out[name] = out[name] + _Sloped.apply(of, tensor_like(slopes, of))
         return TensorDict(out, [])
 
     @classmethod

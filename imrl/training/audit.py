@@ -16,7 +16,7 @@ from imrl.errors import ImrlError
 from imrl.keys import Keys
 from imrl.metrics import per_episode, summarise
 from imrl.modules.base import leaves
-from imrl.streams import seed_streams
+from imrl.streams import held_out, seed_streams
 from imrl.training.evaluation import Policy, checked, keys_of, play, staged
 from imrl.training.run import Run
 from imrl.transforms.metrics import sellers
@@ -56,7 +56,7 @@ def audit(
         def totals_of(player: Policy) -> Tensor:
             totals = []
             for begun in range(0, episodes, size):
-                env.set_seed(((begun + 1) << 32 | seed) % largest, static_seed=True)
+                env.set_seed(held_out(seed, begun) % largest, static_seed=True)
                 seed_streams(seed + begun)
                 totals.append(play(player, env, sets, episodes - begun))
             return torch.cat(totals)

@@ -18,7 +18,7 @@ from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, key_sets, read
 from imrl.metrics import summarise
 from imrl.modules import MessageMask, MosaicActor, execution_mode
-from imrl.streams import forked_streams, seed_streams
+from imrl.streams import forked_streams, held_out, seed_streams
 from imrl.training.opening import evaluation_env
 from imrl.training.run import Run, load
 from imrl.transforms.metrics import sellers, step_totals
@@ -75,11 +75,11 @@ def staged(
     if not isinstance(env, EnvBase):
         if isinstance(subject, Run):
             like = subject.env if env is None else make_env(env)
-            opened = evaluation_env(subject.config, like, episodes, (0, seed))
+            opened = evaluation_env(subject.config, like, episodes, held_out(seed))
         elif env is None:
             raise ImrlError("a live policy needs an environment too.")
         else:
-            opened = make_env(env, seed=1 << 32 | seed)
+            opened = make_env(env, seed=held_out(seed))
         with closing(opened), staged(subject, opened, episodes, seed) as stage:
             yield stage
         return

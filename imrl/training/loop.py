@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from imrl.errors import ImrlError, Interrupted
 from imrl.objectives.update import NonFiniteLoss
+from imrl.streams import held_out
 from imrl.training import settling
 from imrl.training.checkpoint import write_checkpoint
 from imrl.training.evaluation import evaluate
@@ -102,7 +103,8 @@ def _evaluation(trainer: Trainer) -> dict[str, Any]:
 
 def _play(trainer: Trainer, episodes: int, stream: int) -> dict[str, Any]:
     config, seed = trainer.config, (trainer.config.seed + stream) % 2**32
-    with closing(evaluation_env(config, trainer.env, episodes, (stream, config.seed))) as env:
+    levels = held_out(config.seed, stream)
+    with closing(evaluation_env(config, trainer.env, episodes, levels)) as env:
         return evaluate(trainer.policy, env, episodes=episodes, seed=seed)
 
 

@@ -45,15 +45,12 @@ def open_env(config: Config, source: Any, num_envs: int | None, seed: int) -> Ta
     return env.to(config.device) if on_gpu else env
 
 
-def evaluation_env(
-    config: Config, like: TaskEnv, episodes: int, stream: tuple[int, int]
-) -> TaskEnv:
-    """The task of `like`, seeded by a count of frames and a seed, apart from any training.
+def evaluation_env(config: Config, like: TaskEnv, episodes: int, seed: int) -> TaskEnv:
+    """The task of `like`, in a batch that suits `episodes`.
 
     Other environments than MiniGrid may be costly or of a fixed size, so they keep `num_envs`.
     """
-    frames, seed = stream
     count = (
         math.ceil(episodes / math.ceil(episodes / MOST_ENVS)) if like.on_grid else config.num_envs
     )
-    return open_env(config, like.task, count, (frames + 1) << 32 | seed)
+    return open_env(config, like.task, count, seed)

@@ -14,6 +14,7 @@ from imrl.envs import TaskEnv, make_env
 from imrl.envs.grid.kernels import AGENT, WALL
 from imrl.envs.grid.tasks import world
 from imrl.errors import ImrlError
+from imrl.streams import held_out
 from imrl.training.evaluation import checked, keys_of, staged, steps
 from imrl.training.folder import RunFolder
 from imrl.training.run import Run, load
@@ -66,7 +67,7 @@ def watch(subject: Run | str | os.PathLike[str], *, episodes: int = 4, seed: int
     run = subject if isinstance(subject, Run) else load(subject)
     if not run.env.on_grid:
         raise ImrlError(f"{run.config.env} cannot be drawn: imrl draws MiniGrid tasks only.")
-    stream = 1 << 32 | seed  # as in an evaluation, apart from any training
+    stream = held_out(seed)
     with staged(run, make_env(run.env, 1, stream, compiled=False), 1, seed) as (policy, env):
         shown = [each for at in range(episodes) for each in _episode(policy, env, at)]
     with staged(run, make_env(run.env, MAPPED_EPISODES, stream), 1, seed) as stage:
