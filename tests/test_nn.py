@@ -184,6 +184,15 @@ def test_categorical_samples_follow_the_logits_and_skip_masked_actions():
     torch.testing.assert_close(log_prob, chances[sample].log())
 
 
+def test_gaussian_samples_have_their_mean_deviation_and_density():
+    expected = Normal(torch.tensor([1.0, -3.0]), torch.tensor([-1.0, 2.0]).exp())
+    parameters = torch.tensor([1.0, -3.0, -1.0, 9.0]).expand(100, 200, 4)  # 9 is held at 2
+    sample, log_density = GaussianActions(2).sample(parameters)
+    deviation, mean = torch.std_mean((sample - expected.mean) / expected.stddev, (0, 1))
+    assert mean.abs().max() < 0.03 and (deviation - 1).abs().max() < 0.03
+    torch.testing.assert_close(log_density, expected.log_prob(sample).sum(-1))
+
+
 def test_gaussian_scores_equal_pytorchs():
     parameters, sample = torch.rand(6, 4, requires_grad=True), torch.randn(6, 2)
     expected = Normal(parameters[:, :2], parameters[:, 2:].exp())

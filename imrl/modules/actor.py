@@ -115,7 +115,8 @@ class MosaicActor(MosaicModule):
         if not self.discrete:
             tensordict.set(self.sample_key, action)
             if self.low is not None and self.high is not None:
-                action = torch.lerp(self.low, self.high, (action.tanh() + 1) / 2)
+                share = (action + action).sigmoid_()  # (tanh + 1) / 2, in fewer calls
+                action = torch.lerp(self.low, self.high, share)
         return tensordict.set(self.keys.action, action).set(self.log_prob_key, log_prob)
 
     def entropy(self, tensordict: TensorDictBase) -> Tensor:

@@ -83,10 +83,10 @@ class GaussianActions:
 
     def sample(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
         """A sample and its log-density, with no gradient."""
-        mean, log_deviation = parameters.detach().chunk(2, -1)
-        deviation = log_deviation.clamp(_NARROWEST, _WIDEST).exp_()
-        sample = mean.addcmul(deviation, torch.randn_like(mean))
-        return sample, self.score(parameters, sample).log_prob
+        flat = array(parameters).reshape(-1, self.inputs)
+        sample, log_density = _draw_real(flat, torch.randn(len(flat), self.count).numpy())
+        sample = tensor_like(sample.reshape(*parameters.shape[:-1], self.count), parameters)
+        return sample, _like(log_density, parameters)
 
     def score(self, parameters: Tensor, sample: Tensor) -> Score:
         """The bonus is the entropy."""
@@ -189,3 +189,14 @@ def _gaussian(parameters: Array, sample: Array, fixed: float) -> tuple[Array, Ar
             if free:
                 slopes[0, i, count + j], slopes[1, i, count + j] = z * z - 1, 1
     return values, slopes
+
+
+@njit(cache=True, error_model="numpy")
+def _draw_real(parameters: Array, noise: Array) -> tuple[Array, Array]:
+    count = noise.shape[1]
+    sample = parameters[:, :count].copy()
+    for i in range(len(sample)):
+        for j in range(count):
+            width = min(max(parameters[i, count + j], _NARROWEST), _WIDEST)
+            sample[i, j] += math.exp(width) * noise[i, j]
+    return sample, _gaussian(parameters, sample, 0.0)[0][0]
