@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import imrl
 
@@ -16,3 +17,10 @@ def broken(config, env):
 
 def killed(config, env):
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def slow(config, env):
+    """A batch of 16 steps takes longer than a process needs to exit."""
+    policy = imrl.make_policy(config, env)
+    policy.register_forward_hook(lambda *_: time.sleep(0.15))
+    return policy

@@ -1,6 +1,7 @@
 """Runs survive: interruption, kills, moves, damage and full disks."""
 
 import errno
+import itertools
 import json
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ import imrl
 from imrl import ImrlError
 from imrl.errors import Interrupted
 from imrl.training.folder import RunFolder
+from imrl.training.loop import _Stop
 from imrl.training.trainer import Trainer
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
@@ -216,3 +218,23 @@ def test_a_run_of_format_1_loads_evaluates_reports_and_resumes(tmp_path):
     )
     assert imrl.report(folder).table["return"].item() == run.summary["return"]
     assert imrl.train(resume=folder, frames=run.frames + 4096).summary["return"] > 0.9
+
+
+@pytest.mark.parametrize("moment", range(8))
+def test_a_second_sigterm_is_harmless_even_inside_the_first_ones_handler(moment):
+    stop, events = _Stop(), itertools.count()
+
+    def trace(frame, *_):
+        if next(events) == moment:
+            stop(signal.SIGTERM, frame)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        stop(signal.SIGTERM, None)
+    except KeyboardInterrupt:
+        pytest.fail("the run would end with no checkpoint")
+    finally:
+        sys.settrace(before)
+    assert stop.signal_name == "SIGTERM"

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ import imrl
 from imrl import ImrlError
 from imrl.cli import main
 from imrl.studies.plan import plan, read_study
+from imrl.training.checkpoint import read_checkpoint
 from imrl.training.folder import RunFolder
 
 
@@ -92,15 +94,16 @@ def test_failed_runs_stop_no_others_and_show_in_the_status_and_the_report(study,
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_sweep_checkpoints_its_runs(study, number):
-    study |= {"frames": 10**8, "checkpoint_every": 10**8, "eval_every": 10**8}
-    command = [sys.executable, "-m", "imrl", "sweep", *flags(study), "--setups=standard"]
-    folder = RunFolder(study["out"] / study["envs"] / "standard" / "seed-0")
+    study |= {"frames": 10**8, "checkpoint_every": 10**8, "eval_every": 10**8, "log_every": 1}
+    command = [sys.executable, "-m", "imrl", "sweep", *flags(study), "--setups=a=own_setups:slow"]
+    folder = RunFolder(study["out"] / study["envs"] / "a" / "seed-0")
     with subprocess.Popen(
-        command, start_new_session=True, stderr=subprocess.PIPE, text=True
+        command, cwd=Path(__file__).parent, start_new_session=True, stderr=subprocess.PIPE
     ) as process:
         while not folder.read_rows() and process.poll() is None:
             time.sleep(0.05)
         os.killpg(process.pid, number)
-        assert "Traceback" not in process.communicate(timeout=30)[1]
-    assert process.returncode == 128 + number
-    assert imrl.load(folder.path).frames >= folder.read_rows()[-1]["frames"]
+        assert process.wait(60) == 128 + number
+        # A scheduler now kills whatever is left, so the checkpoint must be there already.
+        assert read_checkpoint(folder)["frames"] == folder.read_rows()[-1]["frames"]
+        assert b"Traceback" not in process.communicate()[1]

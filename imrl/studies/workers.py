@@ -80,7 +80,8 @@ def local(configs: list[Config], workers: int) -> Generator[Ended, None, None]:
     finally:
         for process, _, _ in running.values():
             process.terminate()
-        for process, _, _ in running.values():
+        for process, _, inbox in running.values():
+            wait([inbox])  # `join` returns at once if the signal also reached the fork server
             process.join()
 
 

@@ -25,8 +25,10 @@ from imrl.training.trainer import Trainer
 class _Stop(StopOnSignal):
     def __call__(self, number: int, frame: Any) -> None:
         # A scheduler and a sweep may both send SIGTERM. Only a second Ctrl-C means "at once".
-        if not self.requested or number == signal.SIGINT:
+        if number == signal.SIGINT:
             super().__call__(number, frame)
+        else:
+            self.signal_name = self.signal_name or signal.Signals(number).name
 
 
 def run_loop(trainer: Trainer, folder: RunFolder, progress: bool) -> Run:
