@@ -300,13 +300,16 @@ def test_an_environment_that_draws_from_numpys_stream_is_paired_in_an_audit():
 @pytest.mark.parametrize(
     ("env", "flags"),
     [
-        ("own_tasks:cartpole", "--keep-message true --recurrent true --budget 0.5"),
+        (
+            "own_tasks:cartpole",
+            "--keep-message true --recurrent true --budget 0.5 --num-envs 32 --steps 1",
+        ),
         ("own_tasks:two_explorers", "--keep-message true"),
         ("own_tasks:relay_team", "--share-parameters false"),
     ],
 )
 def test_the_commands_take_a_users_task(env, flags, capsys):
-    flags = f"{flags} --num-envs 2 --steps 8 --final-episodes 2 --out study".split()
+    flags = f"--num-envs 2 --steps 8 --final-episodes 2 --out study {flags}".split()
     assert (
         main(["sweep", "--envs", env, "--setups", "standard", "immarl", "--frames", "32", *flags])
         == 0

@@ -36,7 +36,7 @@ def cluster():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    env = WITH_TOKEN | {"PYTHONUNBUFFERED": "1"}
+    env = WITH_TOKEN | {"PYTHONUNBUFFERED": "1", "RAY_worker_niceness": "0"}
     env |= {"RAY_health_check_period_ms": "300", "RAY_health_check_initial_delay_ms": "1000"}
     nodes = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # short, for sockets
