@@ -38,6 +38,11 @@ def train_rate(env_id, frames, **settings):
     return run.summary["frames_per_second"]
 
 
+def vector_env(task):
+    """The Gymnasium vector environment that imrl steps for `task`, to lend to a peer."""
+    return imrl.make_env(task, 64, seed=0).engine.envs
+
+
 def composed_rate(env_id, frames, on_env=False, **settings):
     """The public modules under a stock Collector, with the market on the env or as postproc."""
     torch.set_num_threads(1)

@@ -92,10 +92,11 @@ def sb3_rate(env_id, threads, frames):
 
 
 class Vector(VecEnv):
-    """Gymnasium's own vector environment for Stable-Baselines3, with the view `columns`."""
+    """A Gymnasium vector environment for Stable-Baselines3, with the view `columns`."""
 
-    def __init__(self, env_id, columns):
-        self.envs, self.columns = gymnasium.make_vec(env_id, 64, "vector_entry_point"), columns
+    def __init__(self, envs, columns):
+        self.envs, self.columns = envs, columns
+        self.by_mask = envs.metadata["autoreset_mode"] is gymnasium.vector.AutoresetMode.DISABLED
         space = gymnasium.spaces.Box(-np.inf, np.inf, (len(columns),))
         super().__init__(64, space, self.envs.single_action_space)
 
@@ -104,23 +105,25 @@ class Vector(VecEnv):
 
     def step_wait(self):
         observation, reward, terminated, truncated, _ = self.envs.step(self.actions)
-        return observation[:, self.columns], reward, terminated | truncated, [{}] * 64
+        done = terminated | truncated
+        if self.by_mask and done.any():
+            observation, _ = self.envs.reset(options={"reset_mask": done})
+        return observation[:, self.columns], reward, done, [{}] * 64
 
     step_async, get_attr = Pool.step_async, Pool.get_attr
     close = set_attr = env_method = env_is_wrapped = Pool.close
 
 
-def sb3_control_rate(env_id, columns, threads, frames, vector=False):
-    """On SB3's `DummyVecEnv` with no monitor or checker, or on Gymnasium's vector environment."""
+def sb3_control_rate(env_id, columns, vector, threads, frames):
+    """On the `vector` environment, or else on SB3's `DummyVecEnv` with no monitor or checker."""
 
     def task():
         space = gymnasium.spaces.Box(-np.inf, np.inf, (len(columns),))
         env = gymnasium.make(env_id, disable_env_checker=True)
         return gymnasium.wrappers.TransformObservation(env, lambda seen: seen[columns], space)
 
-    return _timed(
-        _ppo(Vector(env_id, columns) if vector else DummyVecEnv([task] * 64), threads), frames
-    )
+    envs = DummyVecEnv([task] * 64) if vector is None else Vector(vector, columns)
+    return _timed(_ppo(envs, threads), frames)
 
 
 def bare_rate(env_id, steps=20_000):

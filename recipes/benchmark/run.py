@@ -10,11 +10,13 @@ import json
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from runpy import run_path
 from statistics import median
 
+import gymnasium
 import launches
 import ours
 import peers
@@ -135,23 +137,25 @@ def interfaces(args):
 def control(args):
     header("Frames/s", "standard", "immarl", "SB3", "standard / SB3")
     tasks = run_path(str(RECIPES / "control.py"))
-    for name, columns, kinds in (
-        ("cartpole", [0, 2], (False, True)),
-        ("pendulum", [0, 1], [False]),
+    cartpole, pendulum = tasks["cartpole"], tasks["pendulum"]
+    single = replace(pendulum, source=gymnasium.make("Pendulum-v1", disable_env_checker=True))
+    for label, task, env_id, columns, vector in (
+        ("CartPole", cartpole, "CartPole-v1", [0, 2], None),
+        ("Pendulum", pendulum, "Pendulum-v1", [0, 1], None),
+        ("CartPole, both batched", cartpole, "CartPole-v1", [0, 2], ours.vector_env(cartpole)),
+        ("Pendulum, both batched", pendulum, "Pendulum-v1", [0, 1], ours.vector_env(pendulum)),
+        ("Pendulum, neither batched", single, "Pendulum-v1", [0, 1], None),
     ):
-        task = tasks[name]
-        for vector in kinds:
-            peer = partial(peers.sb3_control_rate, task.source, columns, vector=vector)
-            threads = max((1, 2), key=partial(peer, frames=20_480))
-            ours.train_rate(task, 4096)  # loads the compiled kernels
-            standard, immarl, sb3 = interleave(
-                args.repeats,
-                partial(ours.train_rate, task, 150_000, setup="standard"),
-                partial(ours.train_rate, task, 60_000),
-                partial(peer, threads, 61_440),
-            )
-            label = f"{task.source}, SB3 on {'the vector env' if vector else 'DummyVecEnv'}"
-            row(label, *map(rate, (standard, immarl, sb3)), ratios(standard, sb3))
+        peer = partial(peers.sb3_control_rate, env_id, columns, vector)
+        threads = max((1, 2), key=partial(peer, frames=20_480))
+        ours.train_rate(task, 4096)  # loads the compiled kernels
+        standard, immarl, sb3 = interleave(
+            args.repeats,
+            partial(ours.train_rate, task, 150_000, setup="standard"),
+            partial(ours.train_rate, task, 60_000),
+            partial(peer, threads, 61_440),
+        )
+        row(label, *map(rate, (standard, immarl, sb3)), ratios(standard, sb3))
     bare = interleave(args.repeats, partial(peers.bare_rate, "Pendulum-v1"))[0]
     print(f"\nPendulum's own step, with no learner: {rate(bare)}.")
 
