@@ -1,6 +1,7 @@
 """The user's own environment, and the user's own message."""
 
 import json
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -97,6 +98,21 @@ def test_the_vector_pendulum_plays_the_episodes_of_gymnasiums_single_one(count):
     (fast, ours), (_, theirs) = play("Pendulum-v1"), play(gymnasium.make("Pendulum-v1"))
     assert type(fast).__name__ == "Pendulums" and theirs["next", "truncated"].sum() == 2 * count
     torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), atol=1e-3, rtol=1e-3)
+
+
+def test_a_registered_pendulum_keeps_its_arguments_time_limit_and_wrappers(monkeypatch):
+    def first_steps(**changes):
+        spec = replace(gymnasium.spec("Pendulum-v1"), id="Mine-v0", **changes)
+        monkeypatch.setitem(gymnasium.registry, "Mine-v0", spec)
+        env = make_env(Task("Mine-v0", **WHOLE), 2, 0)
+        return env.rollout(9, lambda state, observation: torch.zeros(2, 1))
+
+    weightless = first_steps(kwargs={"g": 0.0}, max_episode_steps=5)
+    assert weightless.shape == (2, 5) and not weightless["state"][..., 2].diff().any()
+    clipped = gymnasium.wrappers.ClipReward.wrapper_spec(min_reward=-0.01, max_reward=0.0)
+    assert first_steps(additional_wrappers=(clipped,))["next", "reward"].min() >= -0.0101
+    with pytest.raises(ImrlError, match="would start anew"):
+        first_steps(additional_wrappers=(gymnasium.wrappers.NormalizeReward.wrapper_spec(),))
 
 
 @pytest.mark.parametrize("stake", [0.001, 1000])

@@ -132,15 +132,16 @@ def _maker(source: Any, count: int) -> Callable[[], Any]:
 
 def _engine(task: Task, first: Any, count: int) -> Engine:
     if isinstance(task.source, str):
-        return GymnasiumEngine(_registered(task.source, count))
+        require_fit(envs := _registered(task.source, count))
+        return GymnasiumEngine(envs)
     makers = [lambda: first] + [_maker(task.source, count)] * (count - 1)
     if isinstance(first, VectorEnv):
         return GymnasiumEngine(first)
     if isinstance(first, gymnasium.Env):
-        envs = SyncVectorEnv(makers, False, autoreset_mode=AutoresetMode.DISABLED)
-        if len({id(each.unwrapped) for each in envs.envs}) < count:
+        copies = _in_turn(makers)
+        if len({id(each.unwrapped) for each in copies.envs}) < count:
             raise ImrlError(_TWICE)
-        return GymnasiumEngine(envs)
+        return GymnasiumEngine(copies)
     if not isinstance(first, EnvBase) or len(first.batch_size) > 1:
         raise ImrlError(
             f"got {type(first).__name__}, not a Gymnasium environment or a TorchRL one with at "
@@ -151,16 +152,15 @@ def _engine(task: Task, first: Any, count: int) -> Engine:
 
 def _registered(env_id: str, count: int) -> VectorEnv:
     spec = gymnasium.registry[env_id]
-    if not spec.additional_wrappers:
-        if spec.vector_entry_point:
-            return gymnasium.make_vec(spec, count, "vector_entry_point")
-        if spec.entry_point == pendulum.ENTRY_POINT:
-            return pendulum.Pendulums(spec, count)
-    envs = SyncVectorEnv(
-        [partial(open_task, env_id)] * count, False, autoreset_mode=AutoresetMode.DISABLED
-    )
-    require_fit(envs)
-    return envs
+    if spec.vector_entry_point and not spec.additional_wrappers:
+        return gymnasium.make_vec(spec, count, "vector_entry_point")
+    if spec.entry_point == pendulum.ENTRY_POINT and not spec.additional_wrappers:
+        return pendulum.Pendulums(spec, count)
+    return _in_turn([partial(open_task, env_id)] * count)
+
+
+def _in_turn(makers: list[Any]) -> SyncVectorEnv:
+    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
 
 
 def _checked(levels: Iterable[int] | None) -> list[int] | None:

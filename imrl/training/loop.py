@@ -23,6 +23,8 @@ from imrl.training.trainer import Trainer
 
 
 class _Stop(StopOnSignal):
+    signal_name: str | None
+
     def __call__(self, number: int, frame: Any) -> None:
         # A scheduler and a sweep may both send SIGTERM. Only a second Ctrl-C means "at once".
         if number == signal.SIGINT:
