@@ -16,10 +16,12 @@ import team
 import imrl
 
 PAPER_TASKS = {
-    "MiniGrid-DoorKey-8x8-v0": {},
+    # Chosen for `standard`. In 1M frames, about one run in 16 meets too few rewards to learn.
+    "MiniGrid-DoorKey-8x8-v0": {"gamma": 0.97, "frames": 2_000_000},
     # Chosen for `standard`, which with the defaults often learns to stand still.
     "MiniGrid-Dynamic-Obstacles-16x16-v0": {"entropy_coeff": 0.04, "advantage_floor": 0.3},
-    "MiniGrid-SimpleCrossingS9N2-v0": {},
+    # Chosen for `standard`, which with the defaults has not quite settled by the end.
+    "MiniGrid-SimpleCrossingS9N2-v0": {"lr": 3e-3, "entropy_coeff": 0.03, "steps": 32},
     "MiniGrid-SimpleCrossingS9N3-v0": {},
 }
 MEMORY = {"envs": "MiniGrid-MemoryS11-v0"}
@@ -63,6 +65,7 @@ def information(sweep):
         runs = sweep("", **task, seeds=seeds).finished
         rate = imrl.report(*runs).table.set_index("setup").loc["immarl", "eq"]
         sweep("same-rate", **task, setups="random", seeds=seeds, inquiry_rate=round(rate, 2))
+    sweep("own-best", **FOUR_ROOMS, setups="standard", seeds=4, entropy_coeff=0.01)
 
 
 def long(sweep):
@@ -85,7 +88,7 @@ def ablations(sweep):
 
 def control(sweep):
     setups = ["standard", "complete", "immarl"]
-    sweep("", envs="control:cartpole", setups=setups, seeds=8)
+    sweep("", envs="control:cartpole", setups=setups, seeds=8, frames=2_000_000)
     sweep("", envs="control:pendulum", setups=setups, seeds=4)
 
 
@@ -102,7 +105,7 @@ def memory(sweep):
     sweep("kept", **longer, keep_message=True, budget=0.15)
     sweep("memoryless", **longer)
     recurrent = {"setups": "standard", "recurrent": True, "seeds": 4}
-    sweep("recurrent", **FOUR_ROOMS | recurrent)
+    sweep("recurrent", **FOUR_ROOMS | recurrent | {"frames": 6_000_000, "entropy_coeff": 0.01})
     sweep(
         "recurrent", **MEMORY | recurrent, frames=2_000_000, num_envs=256, steps=32, minibatch=1024
     )

@@ -143,4 +143,4 @@ def test_the_reproduction_recipe_runs_and_plans_valid_studies(tmp_path, monkeypa
     assert len(planned) > 256
     small = {"frames": 64, "num_envs": 4, "steps": 16, "seeds": 1, "final_episodes": 2}
     script["run"]("information", tmp_path, **small)
-    assert len(list(tmp_path.rglob("summary.json"))) == 10 and (tmp_path / "report").is_dir()
+    assert len(list(tmp_path.rglob("summary.json"))) == 11 and (tmp_path / "report").is_dir()
