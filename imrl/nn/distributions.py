@@ -171,6 +171,11 @@ def _probit(logit: Array, sample: Array, sigma: float) -> tuple[Array, Array]:
     return values, slopes
 
 
+@njit(inline="always")
+def _held(log_deviation: float) -> float:
+    return min(max(log_deviation, _NARROWEST), _WIDEST)
+
+
 @njit(cache=True, error_model="numpy")
 def _gaussian(parameters: Array, sample: Array, fixed: float) -> tuple[Array, Array]:
     """The log-deviation is `fixed`, unless `parameters` has one after the means for each."""
@@ -180,7 +185,7 @@ def _gaussian(parameters: Array, sample: Array, fixed: float) -> tuple[Array, Ar
         for j in range(count):
             width, free = fixed, False
             if parameters.shape[1] > count:
-                width = min(max(parameters[i, count + j], _NARROWEST), _WIDEST)
+                width = _held(parameters[i, count + j])
                 free, sharpness = width == parameters[i, count + j], math.exp(-width)
             z = (sample[i, j] - parameters[i, j]) * sharpness
             values[0, i] -= 0.5 * z * z + width + _LOG_ROOT_TAU
@@ -197,6 +202,5 @@ def _draw_real(parameters: Array, noise: Array) -> tuple[Array, Array]:
     sample = parameters[:, :count].copy()
     for i in range(len(sample)):
         for j in range(count):
-            width = min(max(parameters[i, count + j], _NARROWEST), _WIDEST)
-            sample[i, j] += math.exp(width) * noise[i, j]
+            sample[i, j] += math.exp(_held(parameters[i, count + j])) * noise[i, j]
     return sample, _gaussian(parameters, sample, 0.0)[0][0]
