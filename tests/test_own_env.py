@@ -318,7 +318,7 @@ def test_an_environment_that_draws_from_numpys_stream_is_paired_in_an_audit():
     [
         (
             "own_tasks:cartpole",
-            "--keep-message true --recurrent true --budget 0.5 --num-envs 32 --steps 1",
+            "--keep-message true --recurrent true --budget 0.5 --num-envs 8 --steps 4",
         ),
         ("own_tasks:two_explorers", "--keep-message true"),
         ("own_tasks:relay_team", "--share-parameters false"),

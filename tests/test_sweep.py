@@ -11,7 +11,6 @@ import imrl
 from imrl import ImrlError
 from imrl.cli import main
 from imrl.studies.plan import plan, read_study
-from imrl.training.checkpoint import read_checkpoint
 from imrl.training.folder import RunFolder
 
 
@@ -103,7 +102,8 @@ def test_a_signal_to_the_whole_sweep_checkpoints_its_runs(study, number):
         while not folder.read_rows() and process.poll() is None:
             time.sleep(0.05)
         os.killpg(process.pid, number)
-        assert process.wait(60) == 128 + number
+        assert process.wait(30) == 128 + number
         # A scheduler now kills whatever is left, so the checkpoint must be there already.
-        assert read_checkpoint(folder)["frames"] == folder.read_rows()[-1]["frames"]
-        assert b"Traceback" not in process.communicate()[1]
+        saved = imrl.load(folder.path, allow_import=True)
+        assert saved.frames == folder.read_rows()[-1]["frames"]
+        assert b"Traceback" not in process.communicate(timeout=30)[1]
