@@ -38,10 +38,10 @@ def traced_only(monkeypatch):
 )
 def test_the_graphs_take_the_steps_of_the_modules(traced_only, task, settings):
     weights, moved = [], []
-    for compile in (False, True):
-        config = imrl.Config(**SMALL | settings, compile=compile)
+    for compile in (False, True, None):  # the last is traced, as the run is short
+        config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)
         trainer = Trainer(config, imrl.make_env(task, 8, 0))
-        if not compile:
+        if compile is False:
             batches = [trainer.collect(), trainer.collect()]
         for lr, batch in zip((0.01, 0.003), batches, strict=True):
             torch.manual_seed(1)
@@ -50,7 +50,9 @@ def test_the_graphs_take_the_steps_of_the_modules(traced_only, task, settings):
         weights.append(copy.deepcopy([*trainer.loss.parameters(), *trainer.loss.buffers()]))
         batch = trainer.loss.advantage(trainer.collect())
         moved.append(trainer.loss.eval()(batch)["kl_approx"])
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)
+    plain, compiled, traced = weights
+    torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(traced, plain, atol=0, rtol=0)
     assert max(moved) < 1e-6  # the policy's graph reads the weights as they are now
 
 
@@ -86,18 +88,18 @@ def test_a_compiled_run_learns_and_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("script", [None, '[ "$1" = --version ] && echo "g++ (GCC) 12.0.0"'])
-def test_with_no_working_compiler_the_default_runs_plainly_and_asking_is_an_error(script, tmp_path):
+def test_with_no_working_compiler_the_default_is_traced_and_asking_is_an_error(script, tmp_path):
     if script:
         (tmp_path / "g++").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "g++").chmod(0o755)
     program = """
 import imrl, imrl.training.trainer as t
 env = imrl.make_env(imrl.tasks.Doors, 8)
-print(t.Trainer(imrl.Config(), env).update.compiled)
+print(t.Trainer(imrl.Config(), env).update.compiled.native)
 t.Trainer(imrl.Config(compile=True), env)
 """
     places = {"CXX": str(tmp_path / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | places, capture_output=True, text=True
     )
-    assert done.stdout == "None\n" and "ImrlError: compiling needs a C++ compiler" in done.stderr
+    assert done.stdout == "False\n" and "ImrlError: compiling needs a C++ compiler" in done.stderr

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from imrl.compiling import Compiled
+from imrl.compiling import Compile, Compiled
 from imrl.config import DEFAULTS, number, whole
 from imrl.errors import ImrlError
 from imrl.keys import upcoming
@@ -38,7 +38,8 @@ class PPOUpdate:
     itself, and the entropy bonus then moves it at full speed, until a solved task is lost.
 
     The arguments are the `Config` settings of the same names. `lr` may be changed between calls.
-    With `compile`, whatever the loss reads that is not a tensor is fixed at the first call.
+    `compile` may also be `"trace"`, which needs no C++ compiler. With either, whatever the loss
+    reads that is not a tensor is fixed at the first call.
     """
 
     def __init__(
@@ -49,14 +50,15 @@ class PPOUpdate:
         epochs: int = DEFAULTS.epochs,
         minibatch: int = DEFAULTS.minibatch,
         max_grad_norm: float = DEFAULTS.max_grad_norm,
-        compile: bool = False,
+        compile: Compile = False,
     ) -> None:
         self.loss, self.lr = loss, number("lr", lr, above=0)
         self.epochs, self.minibatch = whole("epochs", epochs), whole("minibatch", minibatch)
         self.max_grad_norm = number("max_grad_norm", max_grad_norm, above=0)
         self.weights = [each for each in loss.parameters() if each.requires_grad]
         self.rate = torch.tensor(lr)
-        self.compiled = Compiled(self.step, self._state) if compile else None
+        self.compiled = Compiled(self._step_on, self._state, compile) if compile else None
+        self.native = self.compiled is not None and self.compiled.native
         self.optimizer = torch.optim.Adam(self.weights, lr, eps=1e-5, amsgrad=True, fused=True)
         # glibc returns big blocks to the system until it has seen a bigger one freed. Without
         # this, a fifth of an update goes on faulting the same pages in again.
@@ -75,16 +77,17 @@ class PPOUpdate:
                 )
                 critic.follow(at, targets, batch.get(upcoming(loss.sets[0].reward)))
         # Adam's fused kernel is the faster alone. Its differentiable form is plain arithmetic.
-        plain = self.compiled is not None
+        plain = self.native
         self.optimizer.param_groups[0].update(
             lr=self.rate.fill_(self.lr), fused=not plain, foreach=False, differentiable=plain
         )
         if self.compiled is not None:
             self.compiled.refresh()  # the optimiser may have been given other moments
+        frames = _as_rows(frames, loss.recurrent)
         rows = [
-            (self.compiled if self.compiled and self.optimizer.state else self.step)(part)
+            (self.compiled if self.compiled and self.optimizer.state else self._step_on)(frames, at)
             for _ in range(self.epochs)
-            for part in minibatches(frames, self.minibatch, sequences=loss.recurrent)
+            for at in _shuffled(frames, self.minibatch)
         ]
         means = torch.stack([each for row in rows for each in row.values()]).view(len(rows), -1)
         log = dict(zip(rows[0], means.mean(0).tolist(), strict=True))
@@ -101,6 +104,9 @@ class PPOUpdate:
         ]
         return [*self.loss.parameters(), *self.loss.buffers(), *moments, self.rate]
 
+    def _step_on(self, frames: TensorDictBase, rows: Tensor) -> dict[str, Tensor]:
+        return self.step(_gathered(frames, rows))
+
     @torch.enable_grad()
     def step(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
         """One step down the sum of the `loss_*` outputs. Returns all outputs, and `grad_norm`."""
@@ -110,7 +116,7 @@ class PPOUpdate:
         first, *rest = (each for name, each in outputs.items() if name.startswith("loss_"))
         self.optimizer.zero_grad()
         sum(rest, first).backward()
-        norm = nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm, foreach=not self.compiled)
+        norm = nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm, foreach=not self.native)
         self.optimizer.step()
         return {name: each.detach() for name, each in outputs.items()} | {"grad_norm": norm}
 
@@ -123,8 +129,21 @@ def minibatches(
     With `sequences`, each environment's steps stay together and in order, as a recurrent network
     needs them. A part is then `[B, T]`, with at least one sequence.
     """
-    steps = frames.shape[-1:] if sequences else ()
-    frames = frames.reshape(-1, *steps)
-    order = torch.randperm(len(frames))
-    shuffled = frames.apply(lambda tensor: tensor.index_select(0, order.to(tensor.device)))
-    return shuffled.chunk(math.ceil(len(frames) / max(1, size // math.prod(steps))))
+    frames = _as_rows(frames, sequences)
+    return [_gathered(frames, rows) for rows in _shuffled(frames, size)]
+
+
+def _as_rows(frames: TensorDictBase, sequences: bool) -> TensorDictBase:
+    return frames.reshape(-1, *frames.shape[-1:] if sequences else ())
+
+
+def _shuffled(frames: TensorDictBase, size: int) -> Sequence[Tensor]:
+    order = torch.randperm(len(frames)).to(frames.device)
+    return order.chunk(math.ceil(len(frames) / max(1, size // frames.shape[1:].numel())))
+
+
+def _gathered(frames: TensorDictBase, rows: Tensor) -> TensorDictBase:
+    """As `frames[rows]`, which is several times slower on small pictures."""
+    entries = frames.items(True, True)
+    taken = {key: each.index_select(0, rows.to(each.device)) for key, each in entries}
+    return frames.empty(recurse=True)[: len(rows)].update(taken)

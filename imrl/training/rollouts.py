@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from imrl.compiling import Compiled
+from imrl.compiling import Compile, Compiled
 from imrl.envs import TaskEnv
 from imrl.modules import Trunk, execution_mode
 from imrl.modules.base import find
@@ -15,14 +15,14 @@ from imrl.modules.base import find
 class Rollouts:
     """Gives the batches that TorchRL's `Collector` would, with less work around each step."""
 
-    def __init__(self, env: TaskEnv, policy: TensorDictModuleBase, *, compile: bool) -> None:
+    def __init__(self, env: TaskEnv, policy: TensorDictModuleBase, *, compile: Compile) -> None:
         self.env, self.policy, self.now = env, policy, env.reset()
         self.features = [each.features for each in find(policy, Trunk)]  # the loss makes them anew
         self.compiled = None
         if compile:
             keys = sorted(env.observation_spec.keys(True, True), key=str)
             self.compiled = Compiled(
-                self._outputs, lambda: [*policy.parameters(), *policy.buffers()], keys
+                self._outputs, lambda: [*policy.parameters(), *policy.buffers()], compile, keys
             )
 
     def _outputs(self, step: TensorDictBase) -> dict[NestedKey, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from imrl.compiling import has_compiler
+from imrl.compiling import Compile, has_compiler
 from imrl.config import Config
 from imrl.envs import TaskEnv
 from imrl.modules import advance_schedules
@@ -18,9 +18,15 @@ from imrl.training.rollouts import Rollouts
 from imrl.training.setups import make_loss, make_policy
 from imrl.transforms import InformationMarket, InformationMetrics, MetricLog
 
-COMPILE_FROM = 500_000  # frames
+TRACE_FROM, COMPILE_FROM = 40_000, 1_000_000  # frames
 
 Factory = Callable[[Config, TaskEnv], TensorDictModuleBase]
+
+
+def _soonest(config: Config) -> Compile:
+    """The way to run that finishes first. Inductor takes minutes over a GRU's unrolled steps."""
+    pays = config.frames >= COMPILE_FROM and config.device == "cpu" and not config.recurrent
+    return (pays and has_compiler()) or (config.frames >= TRACE_FROM and "trace")
 
 
 class Trainer:
@@ -39,10 +45,9 @@ class Trainer:
         self.loss = make_loss(config, env, policy, critic).to(config.device)
         # A graph would freeze any Python state in a user's own modules.
         ours = factory is None and not config.factory
-        compile = config.compile
+        compile: Compile | None = config.compile
         if compile is None:
-            pays = config.frames >= COMPILE_FROM and config.device == "cpu" and not config.recurrent
-            compile = ours and critic is None and pays and has_compiler()
+            compile = ours and critic is None and _soonest(config)
         self.update = PPOUpdate(
             self.loss,
             epochs=config.epochs,
@@ -53,7 +58,7 @@ class Trainer:
         self.market = InformationMarket(env.sets)
         self.metrics = InformationMetrics(env.sets)
         self.log = MetricLog(env.sets, ceiling=config.price_ceiling)
-        self.rollouts = Rollouts(env.carry(policy), policy, compile=compile and ours)
+        self.rollouts = Rollouts(env.carry(policy), policy, compile=ours and compile)
         self.frames, self.seconds = 0, 0.0
         self.losses: dict[str, float] = {}
 
