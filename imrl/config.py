@@ -101,8 +101,8 @@ class Config(BaseModel):
     message_advantage: Literal["learner", "explorer"] = "learner"
     """Whose reward trains the message. `explorer` is the paper's choice."""
     trust_region: Weight = 0.1
-    """How hard a message is held near the one collected. Raise it if a solved run gets worse
-    again."""
+    """How hard a message and a price are held near those collected. Raise it if a solved run gets
+    worse again."""
 
     encoder: Literal["embedding", "cnn"] = "embedding"
     """How a MiniGrid state is read: embeddings centred on the learner, or the paper's slower

@@ -68,6 +68,5 @@ for count, batch in enumerate(collector, start=1):
     if count % 20 == 0:
         print(count * 4096, log.row(), file=sys.stderr)
 
-# The policy has met every price. A message is worth about 0.5 here.
-means = imrl.evaluate(policy, imrl.make_env(TASK, num_envs=250, seed=1), price=0.2, episodes=500)
+means = imrl.evaluate(policy, imrl.make_env(TASK, num_envs=250, seed=1), episodes=500)
 print(means)

@@ -1,5 +1,8 @@
 """Training reaches answers that are known on paper."""
 
+import math
+
+import gymnasium
 import pytest
 import torch
 from games import MLP, Guess
@@ -9,6 +12,7 @@ from torchrl.data import Unbounded
 
 import imrl
 from imrl import Keys, tasks
+from imrl.training.trainer import Trainer
 
 SHORT = {"num_envs": 128, "steps": 4, "minibatch": 256, "lr": 5e-3, "progress": False}
 SHORT |= {"final_episodes": 2, "eval_episodes": 2}
@@ -135,3 +139,20 @@ def test_each_sensor_in_raw_units_is_bought_where_it_is_worth_its_price(tmp_path
     assert means["pulse/inquiries"] < 0.3 and 0.2 < means["scan/inquiries"] < 0.55
     dear = imrl.evaluate(run, price={"scan": 400}, greedy=True, episodes=1000)
     assert dear["scan/inquiries"] == 0 and dear["swab/inquiries"] > 0.4
+
+
+@pytest.mark.parametrize("reward", [-1.0, 1.0])
+def test_a_flat_reward_teaches_the_policy_nothing(reward):
+    class Flat(gymnasium.RewardWrapper):
+        def reward(self, _):
+            return reward
+
+    def make():
+        return Flat(gymnasium.make("MountainCar-v0"))  # whose goal random play never reaches
+
+    task = imrl.Task(make, observation=lambda x: x, state=lambda x: x)
+    config = imrl.Config(setup="standard", num_envs=32, compile=False)
+    trainer = Trainer(config, imrl.make_env(task, 32, 0))
+    for _ in range(20):
+        trainer.step()
+    assert trainer.losses["entropy"] > 0.95 * math.log(3)

@@ -185,7 +185,7 @@ def test_a_gate_learns_in_front_of_a_frozen_actor():
 
 
 def test_the_objective_is_the_sum_of_its_parts_and_each_is_clipped_on_its_own_ratio():
-    loss, batch = game(clip_epsilon=0.2)
+    loss, batch = game(clip_epsilon=0.2, trust_region=0)
     for name, ratio in (("action", 1.5), ("inquiry", 1.1), ("price", 0.5)):
         batch[f"{name}_log_prob"] -= torch.tensor(ratio).log()
     batch["learner", "advantage"].fill_(2)
@@ -225,6 +225,12 @@ def test_the_entropy_loss_holds_the_actions_entropy_and_the_gates_mean_log_chanc
         net.layers[-1].bias.data.fill_(bias)
     expected = -0.5 * math.log(2) - 0.25 * (math.log(0.9) + math.log(0.1)) / 2
     assert loss(batch)["loss_entropy"].item() == pytest.approx(expected)
+
+
+def test_a_price_is_held_near_the_one_collected():
+    loss, batch = game(trust_region=0.2)
+    batch["price_log_prob"] -= 0.5
+    assert loss(batch)["price_drift"].item() == pytest.approx(3.5 * 0.2 * 0.5**2, rel=1e-4)
 
 
 def test_the_critics_and_the_trust_regions_losses_are_squared_errors():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from imrl.config import number
 from imrl.errors import ImrlError
-from imrl.keys import KEYS, Keys, key_sets, shaped
+from imrl.keys import KEYS, Keys, key_sets, read, shaped, upcoming
 from imrl.modules.base import run_net
 
 FOLLOWING = 0.05  # of the way to a batch's unit and origin
@@ -73,6 +73,19 @@ class MosaicCritic(TensorDictModuleBase):
             tensordict.set(key, self.origins[at].addcmul(value, self.scales[at]))
             shape, context = tensordict.batch_size, ()  # for the explorers
         return tensordict
+
+    def begin(self, batch: TensorDictBase, gamma: Tensor) -> None:
+        """Start an origin that is still 0 at what the task's mean reward in `batch` is worth.
+
+        A network that had to learn a large constant would tilt towards it in familiar states.
+        Under a flat penalty, the policy would then shun all others.
+        """
+        rewards, done = (read(batch, upcoming(key)) for key in (self.sets[0].reward, "done"))
+        ending = batch.get(upcoming("terminated"), done).float().mean()
+        worth = rewards.mean() / (1 - gamma * (1 - ending)).clamp(min=1e-3)
+        worths = worth.repeat(len(self.origins))
+        worths[1:] *= rewards.numel() / batch.numel()  # an explorer has every learner's reward
+        self.origins.copy_(worths.where(self.origins == 0, self.origins))
 
     def follow(self, at: int, targets: Tensor, rewards: Tensor) -> None:
         """Move side `at`'s unit and origin a little, before its network is fitted to `targets`.

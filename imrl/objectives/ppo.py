@@ -23,6 +23,7 @@ from imrl.objectives.base import GameLoss
 UNSOLD = 0.02  # a chance of a sale, under which revenue no longer shows which way a price should go
 SURE = 1e-4  # a chance of choosing otherwise, that is as good as none
 RESERVE = 0.002  # of a typical value
+FIRMER = 3.5  # how much harder than a message the trust region holds a price
 
 
 class MosaicPPOLoss(GameLoss):
@@ -32,7 +33,7 @@ class MosaicPPOLoss(GameLoss):
     As in TorchRL, three outputs are the whole loss. The others are for the log.
 
     - `loss_objective`: PPO for the action, each gate and each price; what a relaxed gate pays;
-      the markdown of an unsold price; and the terms that steer and hold each message.
+      the markdown of an unsold price; and the terms that steer a message and hold both.
     - `loss_entropy`: the action's entropy and each gate's bonus, weighted and negated.
     - `loss_critic`: each side's error in value.
 
@@ -122,6 +123,9 @@ class MosaicPPOLoss(GameLoss):
             term, moved = self._clipped(price, earned.squeeze(-1))
             objective["price_objective"] += term
             log["price_kl_approx"] += moved
+            if self.trust_region:  # or its few episodes would swing it far past what sells
+                drift = _change(price).square().view_as(term)
+                objective["price_drift"] += FIRMER * self.trust_region * drift
             if self.markdown_coeff:
                 markdown = price.distribution.mean * self._markdown(batch, keys) * charged
                 objective["price_markdown"] += markdown.squeeze(-1)
@@ -150,7 +154,7 @@ class MosaicPPOLoss(GameLoss):
 
     def _clipped(self, decision: Decision, advantage: Tensor) -> tuple[Tensor, Tensor]:
         """PPO's loss, and an estimate of the KL divergence since collection."""
-        change = decision.distribution.log_prob(decision.sample) - decision.collected_log_prob
+        change = _change(decision)
         if change.numel() != advantage.numel():
             raise ImrlError(f"log-probabilities of {change.shape} do not fit {advantage.shape}.")
         change = change.view_as(advantage)
@@ -202,11 +206,17 @@ class MosaicPPOLoss(GameLoss):
             "gate_bonus": chain.gates and self.entropy_bonus,
             "gate_payment": chain.relaxed,
             "price_objective price_kl_approx": chain.prices,
+            "price_drift": chain.prices and self.trust_region,
             "price_markdown": chain.prices and self.markdown_coeff,
             "message_objective": self.rerouted,
             "message_drift": chain.messages and self.trust_region,
         }
         return [name for names, present in parts.items() if present for name in names.split()]
+
+
+def _change(decision: Decision) -> Tensor:
+    """The logarithm of PPO's ratio."""
+    return decision.distribution.log_prob(decision.sample) - decision.collected_log_prob
 
 
 def _doubt(decision: Decision) -> Tensor:

@@ -68,6 +68,8 @@ class PPOUpdate:
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Returns the means of the loss's outputs, and of `grad_norm`."""
         loss, before = self.loss, [each.detach().clone() for each in self.weights]
+        for critic in loss.advantage.adaptive:
+            critic.begin(batch, loss.advantage.gamma)
         frames = loss.value_estimator(batch).select(*loss.in_keys, strict=False)
         for critic in loss.advantage.adaptive:
             sides = loss.advantage.learner, *loss.advantage.explorers.values()

@@ -190,6 +190,7 @@ class _Weights:
             layer.load_state_dict({"weight": table[:-1].T, "bias": table[-1]})
         elif isinstance(module, MosaicCritic):  # its own buffers are new, and start neutral
             self.fill(module.nets, None)
+            module.origins.fill_(1e-30)  # 0 would mark it as not yet fitted
         elif not isinstance(module, PriceSpread):
             own = [name for name in module.state_dict() if "." not in name]
             module.load_state_dict({name: self.take(name) for name in own}, strict=False)
