@@ -1,6 +1,7 @@
 """Starting layouts for the compiled engine, made by MiniGrid's own generators."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 from minigrid.minigrid_env import MiniGridEnv
@@ -27,7 +28,9 @@ class LayoutPool:
     """
 
     def __init__(self, task: MiniGridEnv, levels: Sequence[int] | None) -> None:
-        self.task, self.fixed = task, levels is not None
+        self.fixed = levels is not None
+        # An evaluation plays the same levels at each price.
+        self._generate = lru_cache(2 * FIRST_LAYOUTS)(partial(_generate, task))
         grid, facts = self._generate(0)
         size = POOL_SIZE if levels is None else len(levels)
         self.grids = np.zeros((size, *grid.shape), np.uint8)
@@ -63,12 +66,12 @@ class LayoutPool:
         _copy_rows(self.grids, slots, grids, rest)
         _copy_rows(self.facts, slots, facts, rest)
 
-    def _generate(self, level: int) -> tuple[np.ndarray, list[int]]:
-        task = self.task
-        task.reset(seed=level)
-        ends = [*getattr(task, "success_pos", (0, 0)), *getattr(task, "failure_pos", (0, 0))]
-        obstacles = [at for ball in getattr(task, "obstacles", ()) for at in ball.cur_pos]
-        return encode_state(task), [*task.agent_pos, task.agent_dir, 0, *ends, *obstacles]
+
+def _generate(task: MiniGridEnv, level: int) -> tuple[np.ndarray, list[int]]:
+    task.reset(seed=level)
+    ends = [*getattr(task, "success_pos", (0, 0)), *getattr(task, "failure_pos", (0, 0))]
+    obstacles = [at for ball in getattr(task, "obstacles", ()) for at in ball.cur_pos]
+    return encode_state(task), [*task.agent_pos, task.agent_dir, 0, *ends, *obstacles]
 
 
 @njit(cache=True)
