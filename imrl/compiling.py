@@ -5,37 +5,23 @@ fraction of Dynamo's time to start and to call. In return, whatever it reads tha
 is fixed at the first call.
 """
 
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, fx
+from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.passes.split_module import split_module
 
+from imrl.backends import Graph, aten, has_compiler, native, replayed
 from imrl.errors import ImrlError
 from imrl.seeding import forked_rngs
 
-# `True` is Inductor, `torch.compile`'s backend. `"trace"` replays the operators as they are.
+# `True` makes native code. `"trace"` replays the operators as they are.
 Compile = bool | Literal["trace"]
-Graph = Callable[..., Sequence[Tensor]]
 
-aten = torch.ops.aten
 # On the CPU, Inductor would leave the graph to draw these.
 _DRAWS: Any = {aten.bernoulli.default: lambda chance: (torch.rand_like(chance) < chance).to(chance)}
-
-
-def has_compiler() -> bool:
-    """Whether Inductor can build C++ here. It keeps the trial's result with its graphs."""
-    from torch._inductor import codecache, exc
-
-    try:
-        codecache.CppCodeCache.load("#include <omp.h>\n#include <Python.h>\n")
-    except (exc.InvalidCxxCompiler, exc.CppCompileError, OSError):
-        return False
-    return True
 
 
 class Compiled:
@@ -104,35 +90,5 @@ class Compiled:
             finally:  # tracing took a real step
                 for tensor, value in zip(held, before, strict=True):
                     tensor.copy_(value)
-            graph = _native(traced, [*held, *inputs]) if self.native else _replayed(traced)
+            graph = native(traced, [*held, *inputs]) if self.native else replayed(traced)
         return graph, held, names
-
-
-def _native(traced: fx.GraphModule, examples: list[Tensor]) -> Graph:
-    patches = {"size_asserts": False, "compile_threads": 1, "cpp_wrapper": True}
-    return torch._inductor.standalone_compile(
-        traced, examples, dynamic_shapes="from_example_inputs", options={"config_patches": patches}
-    )
-
-
-def _replayed(traced: fx.GraphModule) -> Graph:
-    """By TorchScript's interpreter, whose successors need a compiler. The results are the same.
-
-    It would drop an operator that returns nothing, as an optimiser's do, so those stay in Python.
-    """
-    stays, part = False, {}
-    for node in list(traced.graph.nodes)[::-1]:
-        if node.target in (aten.detach.default, aten.alias.default):
-            node.replace_all_uses_with(node.args[0])
-        if getattr(node.target, "namespace", None) == "profiler":
-            traced.graph.erase_node(node)
-    traced.graph.eliminate_dead_code()
-    for node in traced.graph.nodes:
-        if hasattr(node.target, "overloadpacket"):
-            stays = stays or not node.target._schema.returns
-            node.target = node.target.overloadpacket
-        part[node] = int(stays)
-    split = split_module(traced, traced, part.__getitem__, keep_original_order=True)
-    with warnings.catch_warnings(action="ignore"):
-        split.submod_0 = torch.jit.script(split.submod_0)
-    return torch.jit.optimized_execution(False)(split.forward)

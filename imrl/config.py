@@ -101,8 +101,8 @@ class Config(BaseModel):
     message_advantage: Literal["learner", "explorer"] = "learner"
     """Whose reward trains the message. `explorer` is the paper's choice."""
     trust_region: Weight = 0.1
-    """How hard a message and a price are held near those collected. Raise it if a solved run gets
-    worse again."""
+    """How hard a message and an early price are held near those collected. Raise it if a solved
+    run gets worse again."""
 
     encoder: Literal["embedding", "cnn"] = "embedding"
     """How a MiniGrid state is read: embeddings centred on the learner, or the paper's slower
@@ -151,7 +151,7 @@ class Config(BaseModel):
     """GAE's lambda. Raise it to trust observed rewards more, and the critic less."""
     clip_epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """PPO's clip range. Lower it for more careful updates."""
-    entropy_coeff: Weight = 0.02
+    entropy_coeff: Weight = 0.03
     """Weight of the action's entropy, which falls with the learning rate. Raise it if the learner
     settles early on doing nothing."""
     gate_bonus_coeff: Weight = 0.003

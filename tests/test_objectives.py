@@ -13,6 +13,7 @@ from torchrl.modules import ProbabilisticActor
 
 import imrl
 from imrl.keys import RANGED
+from imrl.modules.base import find
 from imrl.objectives.update import NonFiniteLoss
 
 
@@ -185,7 +186,7 @@ def test_a_gate_learns_in_front_of_a_frozen_actor():
 
 
 def test_the_objective_is_the_sum_of_its_parts_and_each_is_clipped_on_its_own_ratio():
-    loss, batch = game(clip_epsilon=0.2, trust_region=0)
+    loss, batch = game(clip_epsilon=0.2)
     for name, ratio in (("action", 1.5), ("inquiry", 1.1), ("price", 0.5)):
         batch[f"{name}_log_prob"] -= torch.tensor(ratio).log()
     batch["learner", "advantage"].fill_(2)
@@ -227,10 +228,18 @@ def test_the_entropy_loss_holds_the_actions_entropy_and_the_gates_mean_log_chanc
     assert loss(batch)["loss_entropy"].item() == pytest.approx(expected)
 
 
-def test_a_price_is_held_near_the_one_collected():
-    loss, batch = game(trust_region=0.2)
-    batch["price_log_prob"] -= 0.5
-    assert loss(batch)["price_drift"].item() == pytest.approx(3.5 * 0.2 * 0.5**2, rel=1e-4)
+@pytest.mark.parametrize(("free_frames", "free_share"), [(1000, 1), (0, 0.1)])
+def test_a_price_is_held_in_free_episodes(free_frames, free_share):
+    config = imrl.Config(trust_region=0.2, free_frames=free_frames)
+    env, move = imrl.make_env(imrl.tasks.Doors, 4000, 0), 0.02
+    policy = imrl.make_policy(config, env)
+    loss = imrl.make_loss(config, env, policy)
+    with torch.no_grad():
+        batch = loss.advantage(imrl.InformationMarket()(env.carry(policy).rollout(1, policy)))
+        find(policy, imrl.InformationValue)[0].net.layers[-1].bias += move
+    # A small move changes a Gaussian's log-density by move / deviation, in the root mean square.
+    drift = 4.5 * 0.2 * (move / 0.5) ** 2
+    assert loss(batch)["price_drift"].item() == pytest.approx(free_share * drift, rel=0.2)
 
 
 def test_the_critics_and_the_trust_regions_losses_are_squared_errors():

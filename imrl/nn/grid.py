@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +16,24 @@ from imrl.nn.network import linear
 Objects = Sequence[tuple[int, int, int]]
 
 
+@cache  # encoders that share it scan a grid once in a graph
+def _kinds(objects: tuple[tuple[int, ...], ...]) -> Tensor:
+    """1 + each triple's place in `objects`, and 0 for all others."""
+    kind_of = torch.zeros(16, 8, 8, dtype=torch.long, device="cpu")
+    for kind, triple in enumerate(objects, start=1):
+        kind_of[triple] = kind
+    return kind_of
+
+
 class _OnGrid(nn.Module):
-    kind_of: Tensor  # 1 + each triple's place in `objects`, and 0 for all others
+    kind_of: Tensor
 
     def __init__(self, shape: Sequence[int], objects: Objects, hidden: int) -> None:
         super().__init__()
         if len(shape) != 3 or shape[2] != 3 or min(shape) < 3:
             raise ImrlError(f"a MiniGrid array is [width, height, 3], not {list(shape)}.")
         self.shape, self.hidden = tuple(shape), hidden
-        self.register_buffer("kind_of", torch.zeros(16, 8, 8, dtype=torch.long), persistent=False)
-        for kind, triple in enumerate(objects, start=1):
-            self.kind_of[tuple(triple)] = kind
+        self.register_buffer("kind_of", _kinds(tuple(map(tuple, objects))), persistent=False)
 
     def forward(self, grid: Tensor) -> Tensor:
         if grid.dtype is not torch.uint8:

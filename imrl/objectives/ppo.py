@@ -15,7 +15,7 @@ from torchrl.objectives import distance_loss
 
 from imrl.config import DEFAULTS, number, one_of
 from imrl.errors import ImrlError
-from imrl.keys import OWN, Keys, chance_of, cost_of, read
+from imrl.keys import FREE, OWN, Keys, chance_of, cost_of, read
 from imrl.modules import Decision, PriceSpread
 from imrl.modules.base import find
 from imrl.objectives.base import GameLoss
@@ -23,7 +23,7 @@ from imrl.objectives.base import GameLoss
 UNSOLD = 0.02  # a chance of a sale, under which revenue no longer shows which way a price should go
 SURE = 1e-4  # a chance of choosing otherwise, that is as good as none
 RESERVE = 0.002  # of a typical value
-FIRMER = 3.5  # how much harder than a message the trust region holds a price
+FIRMER = 4.5  # how much harder than a message the trust region holds a price
 
 
 class MosaicPPOLoss(GameLoss):
@@ -81,10 +81,11 @@ class MosaicPPOLoss(GameLoss):
         super().__init__(actor_network, critic_network, keys, estimation, options)
         self.gate_bonus_coeff = number("gate_bonus_coeff", gate_bonus_coeff)
         self.markdown_coeff = number("markdown_coeff", markdown_coeff)
-        if not find(actor_network, PriceSpread):  # only then does a gate know other prices
-            self.markdown_coeff = 0
         self.hold = number("hold", hold)
         self.trust_region = number("trust_region", trust_region)
+        self.brake = FIRMER * self.trust_region
+        if not find(actor_network, PriceSpread):  # only then does a gate know other prices
+            self.markdown_coeff = self.brake = 0
         self.rerouted = self.chain.messages if rerouted else []
         for each in {*self.chain.prices, *self.rerouted} - self.advantage.explorers.keys():
             raise ImrlError(f"{each.explorer!r} learns on its reward: give MosaicCritic its net.")
@@ -123,9 +124,9 @@ class MosaicPPOLoss(GameLoss):
             term, moved = self._clipped(price, earned.squeeze(-1))
             objective["price_objective"] += term
             log["price_kl_approx"] += moved
-            if self.trust_region:  # or its few episodes would swing it far past what sells
-                drift = _change(price).square().view_as(term)
-                objective["price_drift"] += FIRMER * self.trust_region * drift
+            if self.brake:  # while most episodes are free, its few would swing it past what sells
+                free = read(batch, keys.kind).squeeze(-1) == FREE
+                objective["price_drift"] += self.brake * _change(price).view_as(term) ** 2 * free
             if self.markdown_coeff:
                 markdown = price.distribution.mean * self._markdown(batch, keys) * charged
                 objective["price_markdown"] += markdown.squeeze(-1)
@@ -206,7 +207,7 @@ class MosaicPPOLoss(GameLoss):
             "gate_bonus": chain.gates and self.entropy_bonus,
             "gate_payment": chain.relaxed,
             "price_objective price_kl_approx": chain.prices,
-            "price_drift": chain.prices and self.trust_region,
+            "price_drift": chain.prices and self.brake,
             "price_markdown": chain.prices and self.markdown_coeff,
             "message_objective": self.rerouted,
             "message_drift": chain.messages and self.trust_region,
