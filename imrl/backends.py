@@ -53,6 +53,8 @@ def replayed(traced: fx.GraphModule) -> Graph:
         if hasattr(node.target, "overloadpacket"):
             stays = stays or not node.target._schema.returns
             node.target = node.target.overloadpacket
+        if node.kwargs.get("device") is not None:  # TorchScript reads a GPU only by its name
+            node.update_kwarg("device", str(node.kwargs["device"]))
         part[node] = int(stays)
     split = split_module(traced, traced, part.__getitem__, keep_original_order=True)
     with warnings.catch_warnings(action="ignore"):

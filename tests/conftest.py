@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "disabled"  # the tests of W&B choose their own
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # as the command does
 
 
 @pytest.fixture(autouse=True)

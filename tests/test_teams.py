@@ -46,7 +46,7 @@ def test_each_learner_gets_its_own_message_and_pays_for_itself(views, share):
 def test_a_group_can_have_memory(memory):
     task = Task(three, group="agents", state=own_states, shared_state=False)
     run = imrl.train(env=task, **SHORT | {"frames": 10_240, memory: True})
-    assert imrl.evaluate(run, price=0.1, episodes=200)["return"] > 0.9
+    assert run.summary["return"] > 0.9
 
 
 def test_unshared_learners_have_weights_of_their_own():

@@ -4,6 +4,7 @@ Both kinds of worker are generators. They yield whenever they have waited for a 
 runs that ended in it, and stop what they started when they are closed.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -47,6 +48,7 @@ def run_one(config: Config, patience: float = 0) -> str | None:
 
 def _child(config: Config, pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes Ctrl-C on, as SIGTERM
+    gc.freeze()  # or each search for garbage would walk, and copy, all that was imported
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         with suppress(KeyboardInterrupt, BrokenPipeError):

@@ -38,8 +38,8 @@ def ppo(envs, hidden=64, **settings):
     return PPO("MlpPolicy", envs, policy_kwargs=policy, device="cpu", **SCHEDULE | settings)
 
 
-def _trainer(envs, threads):
-    model, frames = ppo(envs), ENVS * SCHEDULE["n_steps"]
+def _trainer(envs, steps, threads):
+    model, frames = ppo(envs, n_steps=steps), envs.num_envs * steps
 
     def advance():
         torch.set_num_threads(threads)
@@ -52,11 +52,11 @@ def _trainer(envs, threads):
 class Pool(VecEnv):
     """EnvPool's MiniGrid, whose observation is the learner's view as numbers."""
 
-    def __init__(self, task):
+    def __init__(self, task, count):
         import envpool
 
-        self.pool = envpool.make(f"MiniGrid-{task}-v0", "gymnasium", num_envs=ENVS, num_threads=1)
-        super().__init__(ENVS, Box(0, 10, (7 * 7 * 3,), np.float32), self.pool.action_space)
+        self.pool = envpool.make(f"MiniGrid-{task}-v0", "gymnasium", num_envs=count, num_threads=1)
+        super().__init__(count, Box(0, 10, (7 * 7 * 3,), np.float32), self.pool.action_space)
 
     def flat(self, observation):
         return observation["image"].reshape(-1, 7 * 7 * 3).astype(np.float32)
@@ -84,8 +84,8 @@ class Pool(VecEnv):
     close = set_attr = env_method = env_is_wrapped = lambda *args, **kwargs: None
 
 
-def on_envpool(task):
-    return _trainer(Pool(task), threads=1)
+def on_envpool(task, num_envs, steps):
+    return _trainer(Pool(task, num_envs), steps, threads=1)
 
 
 def learners_view(task):
@@ -98,9 +98,9 @@ def learners_view(task):
     return TransformObservation(env, lambda seen: seen["observation"], space)
 
 
-def on_single(task, threads=1, subprocesses=False):
+def on_single(task, num_envs, steps, threads=1, subprocesses=False):
     vector = partial(SubprocVecEnv, start_method="fork") if subprocesses else DummyVecEnv
-    return _trainer(vector([partial(learners_view, task)] * ENVS), threads)
+    return _trainer(vector([partial(learners_view, task)] * num_envs), steps, threads)
 
 
 class Looking(gymnasium.Wrapper):

@@ -18,29 +18,35 @@ from prices import STAGES, prices
 from processes import launched, worker
 from tables import header, interleaved, ratios, row, spread, thousands
 
-SCHEDULE = {"num_envs": 64, "steps": 64, "epochs": 3, "minibatch": 512, "hidden": 64}
+SCHEDULE = {"epochs": 3, "minibatch": 512, "hidden": 64}
 RATE = "processes.rate"
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "NUMBA_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
+NO_COMPILER = {"CXX": "no-such-compiler"}
 FOUR_ROOMS = {"env": "MiniGrid-FourRooms-v0"}
 MAINTENANCE = {"env": "imrl.tasks:Maintenance", "keep_message": True}
+
+
+def batch(args):
+    return {"num_envs": args.num_envs, "steps": args.steps}
 
 
 def training(args):
     """One core, and one process for each row."""
     for task in args.tasks:
-        ours = {"learner": "ours.trainer", "env": f"MiniGrid-{task}-v0", **SCHEDULE}
+        ours = {"learner": "ours.trainer", "env": f"MiniGrid-{task}-v0", **SCHEDULE, **batch(args)}
+        theirs, traced = {"task": task, **batch(args)}, {"variables": NO_COMPILER}
         standard = ours | {"setup": "standard"}
         one_view = standard | {"critic_input": "observation"}
         rows = {
             "`standard`, compiled": ({}, standard | {"compile": True}),
             "`standard`, compiled, critic on the observation": ({}, one_view | {"compile": True}),
             "`immarl`, compiled": ({}, ours | {"compile": True}),
-            "`standard`": ({}, standard | {"compile": False}),
-            "`immarl`": ({}, ours | {"compile": False}),
-            "Stable-Baselines3": ({}, {"learner": "peers.on_envpool", "task": task}),
+            "`standard`, no compiler, critic on the observation": (traced, one_view),
+            "`immarl`, no compiler": (traced, ours),
+            "Stable-Baselines3": ({}, theirs | {"learner": "peers.on_envpool"}),
         }
         if args.rejax:
-            rows["Rejax"] = {"python": args.rejax}, {"learner": "xla.trainer", "task": task}
+            rows["Rejax"] = {"python": args.rejax}, theirs | {"learner": "xla.trainer"}
         if args.release:
             rows["The release's `standard`"] = {"checkout": args.release}, one_view
             rows["The release's `immarl`"] = {"checkout": args.release}, ours
@@ -60,7 +66,7 @@ def training(args):
 def launch(args):
     """`imrl train` with its defaults, on one core."""
     run = partial(launched, "-m", "imrl", "train", "--frames", args.frames)
-    places = {"imrl": {}, "imrl, with no compiler": {"variables": {"CXX": "no-such-compiler"}}}
+    places = {"imrl": {}, "imrl, with no compiler": {"variables": NO_COMPILER}}
     places |= {"The release": {"checkout": args.release}} if args.release else {}
     results = {}
     for name in sorted(places.keys() & {"imrl", "The release"}, reverse=True):
@@ -84,8 +90,8 @@ def single(args):
         for task in ("Pendulum", "Maintenance", "Doors"):
             env = "ours:pendulum" if task == "Pendulum" else f"imrl.tasks:{task}"
             with worker(cores=2) as theirs:
-                ours = partial(mine, RATE, learner="ours.trainer", env=env, **SCHEDULE)
-                peer = partial(theirs, RATE, learner="peers.on_single", task=task)
+                ours = partial(mine, RATE, learner="ours.trainer", env=env, **batch(args))
+                peer = partial(theirs, RATE, learner="peers.on_single", task=task, **batch(args))
                 measures = {setup: partial(ours, setup=setup) for setup in setups}
                 measures |= {name: partial(peer, **options) for name, options in vectors.items()}
                 results = interleaved(args.repeats, measures)
@@ -146,6 +152,8 @@ if __name__ == "__main__":
     option("--rejax", help="the Python of an environment that has rejax, navix and gymnax")
     option("--release", type=lambda path: Path(path).resolve(), help="a checkout to compare with")
     option("--repeats", type=int, default=3)
+    option("--num-envs", type=int, default=128, help="of every side, for training and single")
+    option("--steps", type=int, default=32, help="of each environment in a batch")
     option("--cold", action="store_true", help="start with empty caches of compiled code")
     option("--tasks", nargs="+", default=["DoorKey-8x8", "LavaGapS7"], help="for training")
     option("--frames", type=int, default=10**6, help="of imrl's run, for launch and prices")

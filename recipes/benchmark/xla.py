@@ -4,16 +4,16 @@ import jax
 import rejax
 
 
-def trainer(task, batches=16):
+def trainer(task, num_envs, steps, batches=16):
     """The whole loop as one XLA program, with no evaluation."""
-    frames = batches * 64 * 64
+    frames = batches * num_envs * steps
     ppo = rejax.PPO.create(
         env=f"navix/Navix-{task}-v0",
         agent_kwargs={"hidden_layer_sizes": (64, 64), "activation": "relu"},
-        num_envs=64,
-        num_steps=64,
+        num_envs=num_envs,
+        num_steps=steps,
         num_epochs=3,
-        num_minibatches=8,
+        num_minibatches=num_envs * steps // 512,
         total_timesteps=frames,
         eval_freq=frames,
         skip_initial_evaluation=True,
