@@ -24,7 +24,7 @@ def has_compiler() -> bool:
     return True
 
 
-def native(traced: fx.GraphModule, examples: list[Tensor]) -> Graph:
+def native(traced: fx.GraphModule, examples: list[Any]) -> Graph:
     """By Inductor, which is `torch.compile`'s backend."""
     _tidy(traced.graph)
     # Inductor would work out a lone number, such as Adam's step size, anew for each element that
@@ -56,7 +56,7 @@ def replayed(traced: fx.GraphModule) -> Graph:
         if node.kwargs.get("device") is not None:  # TorchScript reads a GPU only by its name
             node.update_kwarg("device", str(node.kwargs["device"]))
         part[node] = int(stays)
-    split = split_module(traced, traced, part.__getitem__, keep_original_order=True)
+    split: Any = split_module(traced, traced, part.__getitem__, keep_original_order=True)
     with warnings.catch_warnings(action="ignore"):
         split.submod_0 = torch.jit.script(split.submod_0)
     return torch.jit.optimized_execution(False)(split.forward)
