@@ -1,8 +1,5 @@
 """Training reaches answers that are known on paper."""
 
-import math
-
-import gymnasium
 import pytest
 import torch
 from games import MLP, Guess
@@ -141,18 +138,12 @@ def test_each_sensor_in_raw_units_is_bought_where_it_is_worth_its_price(tmp_path
     assert dear["scan/inquiries"] == 0 and dear["swab/inquiries"] > 0.4
 
 
-@pytest.mark.parametrize("reward", [-1.0, 1.0])
-def test_a_flat_reward_teaches_the_policy_nothing(reward):
-    class Flat(gymnasium.RewardWrapper):
-        def reward(self, _):
-            return reward
-
-    def make():
-        return Flat(gymnasium.make("MountainCar-v0"))  # whose goal random play never reaches
-
-    task = imrl.Task(make, observation=lambda x: x, state=lambda x: x)
-    config = imrl.Config(setup="standard", num_envs=32, compile=False)
-    trainer = Trainer(config, imrl.make_env(task, 32, 0))
-    for _ in range(20):
-        trainer.step()
-    assert trainer.losses["entropy"] > 0.95 * math.log(3)
+def test_a_flat_penalty_leads_to_unfamiliar_states():
+    task = imrl.Task("Acrobot-v1", observation=lambda x: x, state=lambda x: x)
+    config = imrl.Config(setup="standard", num_envs=32, frames=100_000)
+    trainer, successes = Trainer(config, imrl.make_env(task, 32, 0)), 0
+    while successes < 10 and trainer.frames < 60_000:  # random play seldom has one
+        trainer.update(batch := trainer.collect())
+        trainer.frames += config.batch
+        successes += batch["next", "terminated"].sum()
+    assert successes >= 10

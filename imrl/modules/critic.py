@@ -13,6 +13,7 @@ from imrl.keys import KEYS, Keys, key_sets, read, shaped, upcoming
 from imrl.modules.base import run_net
 
 FOLLOWING = 0.05  # of the way to a batch's unit and origin
+HOPE = 0.4  # of a flat reward
 
 
 class MosaicCritic(TensorDictModuleBase):
@@ -77,12 +78,15 @@ class MosaicCritic(TensorDictModuleBase):
     def begin(self, batch: TensorDictBase, gamma: Tensor) -> None:
         """Start an origin that is still 0 at what the task's mean reward in `batch` is worth.
 
-        A network that had to learn a large constant would tilt towards it in familiar states.
-        Under a flat penalty, the policy would then shun all others.
+        What a network has to add to its origin, it overdoes in unfamiliar states. So under a flat
+        reward the origin starts low, and the policy seeks those out. From 0, it would shun them.
         """
         rewards, done = (read(batch, upcoming(key)) for key in (self.sets[0].reward, "done"))
         ending = batch.get(upcoming("terminated"), done).float().mean()
-        worth = rewards.mean() / (1 - gamma * (1 - ending)).clamp(min=1e-3)
+        deviation, mean = torch.std_mean(rewards, correction=0)
+        worth = (mean - HOPE * (mean.abs() - deviation).relu()) / (1 - gamma * (1 - ending)).clamp(
+            min=1e-3
+        )
         worths = worth.repeat(len(self.origins))
         worths[1:] *= rewards.numel() / batch.numel()  # an explorer has every learner's reward
         self.origins.copy_(worths.where(self.origins == 0, self.origins))
