@@ -298,7 +298,10 @@ def env_name(env: Any) -> str:
     name = getattr(env, "__qualname__", None)
     if name and "<" not in name and not inspect.ismethod(env):
         return f"{env.__module__}:{name}"
-    if not isinstance(source := getattr(env, "source", env), str):
+    source = getattr(env, "source", env)
+    if inspect.isclass(source) or inspect.isfunction(source):
+        source = source.__name__.strip("<>")
+    elif not isinstance(source, str):
         source = getattr(getattr(source, "spec", None), "id", None) or type(source).__name__
     return f"<{source}>"
 

@@ -3,13 +3,14 @@
 from functools import partial
 
 import own_setups
+import own_tasks
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from test_resume import outcome
 
 import imrl
-from imrl import ImrlError
+from imrl import ImrlError, tasks
 from imrl.modules.base import find
 
 
@@ -58,3 +59,13 @@ def test_what_is_no_policy_or_critic_is_refused_before_a_folder_is_made(tiny, tm
     with pytest.raises(ImrlError, match=r"not (int|3)"):
         imrl.train(**tiny, **given, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "label"), [(tasks.Doors, "<Doors>"), (own_tasks.coin, "<coin>")]
+)
+def test_a_task_is_named_after_its_factory_and_says_how_to_go_on(source, label, tiny, tmp_path):
+    tiny |= {"env": imrl.Task(source), "setup": "standard", "frames": 128, "out": tmp_path}
+    assert imrl.train(**tiny).config.env == label
+    with pytest.raises(imrl.ImrlError, match=r"imrl\.train\(resume=.*, env=\.\.\.\)"):
+        imrl.train(**tiny)

@@ -35,6 +35,7 @@ SELLS = [point(1.0, 1.0), point(0.5, 0.0)]
     ("figures", "words"),
     [
         ((0.7, 0.0, [point(0.7, 0.0)] * 2), "never asks"),
+        ((0.5, 0.0, SELLS), "never asks at the explorer's price"),
         ((1.0, 1.0, [point(1.0, 1.0)] * 2), "always asks"),
         ((1.0, 1.0, SELLS, None, 3.0), "always asks"),
         ((0.51, 0.3, [point(0.52, 1.0), point(0.5, 0.0)]), "did not learn"),
@@ -51,12 +52,17 @@ def test_each_symptom_gets_one_line_that_names_the_page(run, figures, words):
     "figures",
     [
         (1.0, 1.0, SELLS, None, 0.2),  # every message is worth its price
-        (0.5, 0.0, SELLS),  # none is, at this price
+        (0.7, 0.0, [point(0.7, 1.0), point(0.7, 0.0)]),  # none is worth anything
         (0.95, 0.5, SELLS, 1.0),
     ],
 )
 def test_sound_figures_get_no_line(run, figures):
     assert said(run, *figures) is None
+
+
+def test_not_asking_at_a_price_that_the_user_set_is_no_symptom(run):
+    policy = imrl.make_policy(imrl.Config(fixed_price=0.9), run.env)
+    assert said(replace(run, policy=policy), 0.5, 0.0, SELLS) is None
 
 
 @pytest.mark.parametrize(("lr", "lines"), [(1e-12, 1), (0.01, 0)])

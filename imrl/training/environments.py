@@ -76,7 +76,8 @@ def obstacle(config: Config, allow_import: bool) -> str | None:
     if is_unnamed(config.env):
         return (
             f"this run was trained on the object {config.env}, which its folder cannot build. "
-            "Pass it again in Python, as in imrl.load(folder, env=...)."
+            "Pass it again in Python, as in imrl.load(folder, env=...) or "
+            "imrl.train(resume=folder, env=...)."
         )
     if ":" in config.env:
         return None if allow_import else f"this run would import and call {config.env!r}. {TRUST}"

@@ -95,8 +95,8 @@ def warn_outside_range(policy: torch.nn.Module, prices: Mapping[str, float]) -> 
         for keys, (low, high) in zip(spread.sets, spread.ranges, strict=True):
             if not 0.99 * low <= prices.get(keys.explorer, low - fee) + fee <= 1.01 * high:
                 logging.getLogger("imrl").warning(
-                    "A cost of %g is outside the trained range, %.3g to %.3g. The learner acts as "
-                    "at the nearer end, but asks more below it and less above.",
+                    "Paying %g is outside the trained range, %.3g to %.3g. The learner still asks "
+                    "less as the price rises, but may not do its best.",
                     *(prices[keys.explorer] + fee, low, high),
                 )
 

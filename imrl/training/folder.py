@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
-from imrl.config import Config
+from imrl.config import Config, is_unnamed
 from imrl.errors import ImrlError
 from imrl.training import format_1
 
@@ -88,6 +88,9 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
+        with suppress(ImrlError):
+            if is_unnamed(self.read_config()[0].env):  # which no command can make again
+                return f"imrl.train(resume={str(self.path)!r}, env=...)"
         return f"imrl train --resume {shlex.quote(str(self.path))}"
 
     def require_unused(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from imrl.keys import read
-from imrl.modules import InquiryGate
+from imrl.modules import InformationValue, InquiryGate
 from imrl.modules.base import find
 from imrl.training.run import Run
 from imrl.training.stage import Stage
@@ -59,7 +59,7 @@ def symptom(run: Run, rows: list[Row], by_chance: Callable[[], Returns | None]) 
     found = _overpaying(run, summary)
     if not found and not (run.env.on_grid and summary["return"] >= SOLVED):
         chance = by_chance()
-        found = chance and (_disagreeing(run, summary, rows, chance) or _idle(summary, chance))
+        found = chance and (_disagreeing(run, summary, rows, chance) or _idle(run, summary, chance))
     return f"{found}. See {PAGE}." if found else None
 
 
@@ -93,7 +93,7 @@ def _disagreeing(run: Run, summary: Row, rows: list[Row], chance: Returns) -> st
     return None
 
 
-def _idle(summary: Row, chance: Returns) -> str | None:
+def _idle(run: Run, summary: Row, chance: Returns) -> str | None:
     frontier = summary.get("frontier") or []
     cheapest = frontier[0]["return"] if frontier else -math.inf
     if not (
@@ -106,4 +106,8 @@ def _idle(summary: Row, chance: Returns) -> str | None:
         )
     if frontier and not any(point["inquiries"] for point in frontier):
         return "The learner never asks, at any price"
+    overpriced = not summary["inquiries"] and find(run.policy, InformationValue)
+    as_it_is = chance._replace(mean=summary["return"], episodes=summary["episodes"])
+    if overpriced and as_it_is.beaten_by(cheapest, min(summary["episodes"], FRONTIER_EPISODES)):
+        return "The learner never asks at the explorer's price, but gains by asking at lower ones"
     return None

@@ -75,7 +75,7 @@ def draw_timeline(stage: Stage, episodes: list[Any], title: str) -> Figure:
     for row, (keys, learner) in enumerate(rows):
         looks.bar(time[series(keys.inquiry, learner) > 0], 0.7, 0.6, row - 0.35, color=LOOK)
     looks.set_yticks(range(len(rows)), [named(*each) for each in rows])
-    looks.set(ylabel="Looks", ylim=(max(len(rows), 1) - 0.5, -0.5))
+    looks.set(ylabel="Inquiries", ylim=(max(len(rows), 1) - 0.5, -0.5))
     trained, beyond = _highest_trained(stage), False
     for axes, (keys, learner) in zip(prices, valued, strict=True):
         value, price = series(worth[keys.explorer], learner), series(keys.price, learner)

@@ -115,7 +115,9 @@ def _resume(
     source = stored.env if given is None else given
     fixed = settings.keys() - MOVABLE - {"frames"}
     # A name to import may no longer lead anywhere, and an object is known by what it does.
+    # Format 1 labelled every class alike, and every function.
     renamable = ":" in stored.env or (is_unnamed(stored.env) and folder.task.exists())
+    renamable = renamable or stored.env in ("<type>", "<function>", "<ABCMeta>")
     if given is not None and env_name(given) != stored.env and not renamable:
         fixed.add("env")
     if fixed:
