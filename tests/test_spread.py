@@ -185,6 +185,19 @@ def test_an_unsold_price_is_marked_down_as_far_as_a_reserve(market, price, chanc
     assert bias.grad.item() == pytest.approx(slope, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("rewards", "origin"), [((0, 2), 10), ((0, -2), 0), ((1, 1), 6), ((-1, -1), -14)]
+)
+def test_a_critics_origin_starts_once_from_the_first_rewards(rewards, origin):
+    critic = imrl.MosaicCritic(torch.nn.Identity(), adaptive=True)
+    after = {"reward": torch.tensor(rewards).float()[:, None], "done": torch.zeros(2, 1).bool()}
+    critic.begin(TensorDict(next=after, batch_size=[2]), torch.tensor(0.9))
+    assert critic.origins.item() == pytest.approx(origin)
+    critic.origins.fill_(3)
+    critic.begin(TensorDict(next=after, batch_size=[2]), torch.tensor(0.9))
+    assert critic.origins.item() == 3
+
+
 def test_a_critics_unit_and_origin_follow_its_targets():
     critic = imrl.MosaicCritic(torch.nn.Identity(), scale=3000, adaptive=True)
     targets = torch.tensor([8.0, 12.0, torch.nan])

@@ -76,17 +76,17 @@ class MosaicCritic(TensorDictModuleBase):
         return tensordict
 
     def begin(self, batch: TensorDictBase, gamma: Tensor) -> None:
-        """Start an origin that is still 0 at what the task's mean reward in `batch` is worth.
+        """Start an origin that is still 0 from the rewards in `batch`, so as to favour novelty.
 
-        What a network has to add to its origin, it overdoes in unfamiliar states. So under a flat
-        reward the origin starts low, and the policy seeks those out. From 0, it would shun them.
+        A penalty that varies may be avoidable, and is left out: a state that was never met would
+        be charged it. A flat reward is understated, since what a network has to add to its origin,
+        it overdoes in unfamiliar states.
         """
         rewards, done = (read(batch, upcoming(key)) for key in (self.sets[0].reward, "done"))
         ending = batch.get(upcoming("terminated"), done).float().mean()
         deviation, mean = torch.std_mean(rewards, correction=0)
-        worth = (mean - HOPE * (mean.abs() - deviation).relu()) / (1 - gamma * (1 - ending)).clamp(
-            min=1e-3
-        )
+        flat = (mean.abs() - deviation).relu()
+        worth = (mean.maximum(-flat) - HOPE * flat) / (1 - gamma * (1 - ending)).clamp(min=1e-3)
         worths = worth.repeat(len(self.origins))
         worths[1:] *= rewards.numel() / batch.numel()  # an explorer has every learner's reward
         self.origins.copy_(worths.where(self.origins == 0, self.origins))
