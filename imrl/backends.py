@@ -53,7 +53,7 @@ def replayed(traced: fx.GraphModule) -> Graph:
         if hasattr(node.target, "overloadpacket"):
             stays = stays or not node.target._schema.returns
             node.target = node.target.overloadpacket
-        if node.kwargs.get("device") is not None:  # TorchScript reads a GPU only by its name
+        if node.kwargs.get("device") is not None:  # TorchScript takes a device by its name
             node.update_kwarg("device", str(node.kwargs["device"]))
         part[node] = int(stays)
     split: Any = split_module(traced, traced, part.__getitem__, keep_original_order=True)

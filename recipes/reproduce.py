@@ -20,7 +20,6 @@ from imrl import tasks
 
 MEMORY, ROOMS, EMPTY = (f"MiniGrid-{name}-v0" for name in ("MemoryS11", "FourRooms", "Empty-5x5"))
 PAPER = "DoorKey-8x8 Dynamic-Obstacles-16x16 SimpleCrossingS9N2 SimpleCrossingS9N3".split()
-SETUPS = "standard complete random immarl".split()
 # Frames, whether the learner keeps its last message, episodes in an evaluation, and prices.
 SOLVED = {
     "Doors": (1_000_000, False, 20_000, [0.03, 0.15, 0.6]),
@@ -135,9 +134,6 @@ def rooms(out):
     outcome("Learned price", summaries(runs))
     for budget in (0.1, 0.25):
         outcome(f"Budget {budget}", at(runs, budget=budget))
-    for setup in SETUPS[:3]:
-        rate = {"inquiry_rate": 0.1} if setup == "random" else {}
-        outcome(f"`{setup}`", summaries(train(out, ROOMS, setup, frames=5_000_000, **rate)))
     imrl.report(out).save(out / "report")
 
 
@@ -162,21 +158,12 @@ def stability(out):
 
 
 def paper(out):
+    outcomes()
     for name in PAPER:
-        for setup in SETUPS:
-            train(out, f"MiniGrid-{name}-v0", setup, 16, frames=2_000_000)
+        for setup, seeds in (("immarl", 8), ("complete", 4)):
+            runs = train(out, f"MiniGrid-{name}-v0", setup, seeds, frames=2_000_000)
+            outcome(f"{name}, `{setup}`", summaries(runs))
     imrl.report(out).save(out / "report")
-    for versus in SETUPS[:3]:
-        header("Task", "Setup", "Return", "Lowest", "EQ", f"Gain on `{versus}`", "Gain in area")
-        for each in imrl.report(out, versus=versus).table.to_dict("records"):
-            gains = (
-                "{:+.3f} [{:+.3f}; {:+.3f}]".format(
-                    *(each[f"{name}_gain{end}"] for end in ("", "_low", "_high"))
-                )
-                for name in ("return", "area")
-            )
-            means = (f"{each[name]:.3f}" for name in ("return", "return_min", "eq"))
-            row(each["env"], each["setup"], *means, *gains)
 
 
 STUDIES = {

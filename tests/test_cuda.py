@@ -39,15 +39,14 @@ def test_a_run_trains_resumes_and_plays_there_and_opens_on_the_cpu(
     )
 
 
-@pytest.mark.parametrize("compile", [False, None])
 @pytest.mark.parametrize("settings", CASES)
-def test_an_update_there_is_the_cpus(settings, compile):
+def test_an_update_there_is_the_cpus(settings):
     def trainer(**where):
         config = imrl.Config(**settings, **where, num_envs=8, steps=8, minibatch=32, free_frames=0)
         env = imrl.make_env(settings["env"], 8, 0)
         return Trainer(config, env if config.device == "cpu" else env.to("cuda"))
 
-    here, there = trainer(compile=False), trainer(device="cuda", compile=compile)
+    here, there = trainer(compile=False), trainer(device="cuda")
     batch, logs = here.collect(), []
     for each in (here, there):
         torch.manual_seed(0)

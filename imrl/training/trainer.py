@@ -26,8 +26,9 @@ Factory = Callable[[Config, TaskEnv], TensorDictModuleBase]
 
 def _soonest(config: Config) -> Compile:
     """The way to run that finishes first. Inductor takes minutes over a GRU's unrolled steps."""
-    pays = config.frames >= COMPILE_FROM and config.device == "cpu" and not config.recurrent
-    return (pays and has_compiler()) or (config.frames >= TRACE_FROM and "trace")
+    if config.frames < TRACE_FROM or config.device != "cpu":
+        return False
+    return (config.frames >= COMPILE_FROM and not config.recurrent and has_compiler()) or "trace"
 
 
 class Trainer:
