@@ -42,7 +42,8 @@ def test_a_run_trains_resumes_and_plays_there_and_opens_on_the_cpu(
 @pytest.mark.parametrize("settings", CASES)
 def test_an_update_there_is_the_cpus(settings):
     def trainer(**where):
-        config = imrl.Config(**settings, **where, num_envs=8, steps=8, minibatch=32, free_frames=0)
+        small = {"num_envs": 8, "steps": 8, "minibatch": 32, "free_frames": 0}
+        config = imrl.Config(**settings | where | small | {"env": MEMORY})
         env = imrl.make_env(settings["env"], 8, 0)
         return Trainer(config, env if config.device == "cpu" else env.to("cuda"))
 
@@ -55,8 +56,9 @@ def test_an_update_there_is_the_cpus(settings):
     assert there.collect()["action"].is_cuda
 
 
-def test_the_defaults_learn_there(tmp_path):
-    run = imrl.train(env=MEMORY, frames=300_000, device="cuda", out=tmp_path)
+@pytest.mark.parametrize("compile", [None, True])
+def test_the_defaults_learn_there(compile, tmp_path):
+    run = imrl.train(env=MEMORY, frames=300_000, device="cuda", compile=compile, out=tmp_path)
     assert run.summary["return"] > 0.95
     on_cpu = imrl.make_env(MEMORY, 100, 1)
     assert imrl.evaluate(run.policy, on_cpu, episodes=100)["return"] > 0.95

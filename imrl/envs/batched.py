@@ -160,7 +160,7 @@ class TaskEnv(EnvBase):
         for module in policy.modules():
             if make_primer := getattr(module, "make_tensordict_primer", None):
                 for key, one in make_primer().primers.items(True, True):
-                    spec[key] = one.expand(*self.batch_size, *one.shape).to(self.device)
+                    spec[key] = one.expand(*self.batch_size, *one.shape).to(self.device or "cpu")
                     self.memory[key] = spec[key].zero()
             if getattr(module, "renews", False):  # so nothing need be carried or cleared
                 self.rewritten |= set(module.out_keys) - set(getattr(policy, "in_keys", ()))  # type: ignore[arg-type]

@@ -56,7 +56,7 @@ class PPOUpdate:
         self.epochs, self.minibatch = whole("epochs", epochs), whole("minibatch", minibatch)
         self.max_grad_norm = number("max_grad_norm", max_grad_norm, above=0)
         self.weights = [each for each in loss.parameters() if each.requires_grad]
-        self.rate = torch.tensor(lr)
+        self.rate = torch.tensor(lr, device=self.weights[0].device)
         self.compiled = Compiled(self._step_on, self._state, compile) if compile else None
         self.native = self.compiled is not None and self.compiled.native
         self.optimizer = torch.optim.Adam(self.weights, lr, eps=1e-5, amsgrad=True, fused=True)
