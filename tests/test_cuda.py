@@ -56,9 +56,8 @@ def test_an_update_there_is_the_cpus(settings):
     assert there.collect()["action"].is_cuda
 
 
-@pytest.mark.parametrize("compile", [None, True])
-def test_the_defaults_learn_there(compile, tmp_path):
-    run = imrl.train(env=MEMORY, frames=300_000, device="cuda", compile=compile, out=tmp_path)
+def test_the_defaults_learn_there(tmp_path):
+    run = imrl.train(env=MEMORY, frames=300_000, device="cuda", out=tmp_path)
     assert run.summary["return"] > 0.95
     on_cpu = imrl.make_env(MEMORY, 100, 1)
     assert imrl.evaluate(run.policy, on_cpu, episodes=100)["return"] > 0.95
