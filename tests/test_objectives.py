@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from games import MLP, Guess
+from tensordict import NonTensorStack, TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -300,3 +301,9 @@ def test_a_sure_choice_that_turns_unsure_is_held(old, new, penalty):
     batch["action"].zero_(), batch["action_log_prob"].fill_(old).log_()
     batch["learner", "advantage"].zero_()
     assert loss(batch)["action_objective"].item() == pytest.approx(0.5 * penalty, rel=0.01)
+
+
+def test_a_minibatch_keeps_each_frames_text_with_its_numbers():
+    frames = TensorDict(at=torch.arange(6), name=NonTensorStack(*"012345"), batch_size=[6])
+    for part in imrl.minibatches(frames, 3):
+        assert list(part["name"]) == [str(at) for at in part["at"].tolist()]

@@ -148,4 +148,4 @@ def _gathered(frames: TensorDictBase, rows: Tensor) -> TensorDictBase:
     """As `frames[rows]`, which is several times slower on small pictures."""
     entries = frames.items(True, True)
     taken = {key: each.index_select(0, rows.to(each.device)) for key, each in entries}
-    return frames.empty(recurse=True)[: len(rows)].update(taken)
+    return frames.empty(recurse=True)[rows].update(taken)
