@@ -166,3 +166,20 @@ def test_constructors_share_the_configs_defaults(component):
     parameters = {prefix + name: each for name, each in given.items() if name != "scale"}
     shared = parameters.keys() & Config.model_fields.keys() - {"compile"}  # set by the length
     assert shared and all(parameters[name].default == getattr(Config(), name) for name in shared)
+
+
+def test_periodic_evaluations_make_no_more_environments_and_all_are_closed(tiny):
+    made, counts = [], []
+
+    class Counted(imrl.tasks.Doors):
+        def __init__(self):
+            self.closed = False
+            made.append(self)
+
+        def close(self):
+            self.closed = True
+
+    settings = tiny | {"env": Counted, "frames": 1024, "eval_every": 128, "final_episodes": 3}
+    imrl.train(**settings, callback=lambda row: counts.append(len(made)))
+    assert len(counts) > 4 and len(set(counts[:-1])) == 1
+    assert all(each.closed for each in made[counts[0] - tiny["num_envs"] :])

@@ -4,17 +4,20 @@ import json
 import logging
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+from imrl.envs import TaskEnv
 from imrl.errors import ImrlError, Interrupted
 from imrl.modules import PriceSpread
 from imrl.modules.base import find
 from imrl.objectives.update import NonFiniteLoss
+from imrl.seeding import held_out
 from imrl.training.checkpoint import write_checkpoint
 from imrl.training.console import frames_bar, number
+from imrl.training.environments import evaluation_env
 from imrl.training.evaluation import Demand
 from imrl.training.folder import RunFolder, whole_batches, write_json
 from imrl.training.run import Run
@@ -57,13 +60,15 @@ class Loop:
         self.begun = self.saved = trainer.frames
         self.stop = Stop()
         self.symptom: str | None = None
+        self.held_out: dict[int, TaskEnv] = {}  # by the episodes that it was made for
+        self.opened = ExitStack()
         self.tracker = Tracker(config, folder.read_config()[1], folder.path)
         self.bar = frames_bar(whole_batches(config.frames, config.batch), self.begun, progress)
 
     def run(self) -> Run:
         summary = None
         try:
-            with self.bar, self.stop:
+            with self.bar, self.stop, self.opened:
                 try:
                     self._train()
                     summary = self._conclude()
@@ -132,9 +137,15 @@ class Loop:
 
     @contextmanager
     def _demand(self, episodes: int) -> Iterator[Demand]:
+        """Evaluations of one size share an environment, since Python is slow to free old ones."""
         seed = (self.config.seed + self.trainer.frames) % 2**32
-        with self.stop.at_once(), staged(self._as_run(None), None, episodes, seed) as stage:
-            yield Demand(stage)
+        with self.stop.at_once():
+            if episodes not in self.held_out:
+                self.opened.close()
+                env = evaluation_env(self.config, self.trainer.env, episodes, held_out(seed))
+                self.held_out = {episodes: self.opened.enter_context(closing(env))}
+            with staged(self._as_run(None), self.held_out[episodes], episodes, seed) as stage:
+                yield Demand(stage)
 
     def _as_run(self, summary: Row | None) -> Run:
         trainer = self.trainer
