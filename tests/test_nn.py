@@ -88,13 +88,15 @@ def test_the_cnn_equals_pytorchs_convolutions(played):
     env, steps = played
     states = steps["state"].flatten(0, 1)
     cnn = ConvEncoder(states.shape[1:], env.objects)
+    nn.init.normal_(cnn.first.bias, std=0.2)
     kinds = torch.tensor([*env.objects, *((10, 0, heading) for heading in range(4))])
     image = (states[..., None, :] == kinds).all(-1).permute(0, 3, 1, 2).float()
     image = nn.functional.pad(image, (0, 2, 0, 1))
     for layer in (cnn.first, cnn.second):
         kernel = layer.weight.unflatten(1, (2, 2, -1)).permute(0, 3, 1, 2)
         image = nn.functional.conv2d(image, kernel, layer.bias, stride=2).relu()
-    torch.testing.assert_close(cnn(states), cnn.last(image.permute(0, 2, 3, 1).flatten(1)))
+    expected = cnn.last(image.permute(0, 2, 3, 1).flatten(1))
+    assert_same_with_gradients([cnn(states)], [expected], list(cnn.parameters()))
 
 
 @pytest.mark.parametrize("batch", [(), (0,), (3,), (2, 3)])
@@ -143,8 +145,8 @@ def test_the_operators_pass_opcheck(played, key):
     ops, table = torch.ops.imrl, encoder.weight.detach()
     found = ops.rows(grids, *layout(encoder))
     torch.library.opcheck(ops.rows, (grids, *layout(encoder)))
-    torch.library.opcheck(ops.sum, (table, *found))
-    torch.library.opcheck(ops.spread, (torch.randn(7, 3), *found, len(table)))
+    torch.library.opcheck(ops.product, (table, *found, 7, False))
+    torch.library.opcheck(ops.product, (torch.randn(7, 3), *found, len(table), True))
 
 
 @pytest.mark.parametrize("centred", [False, True])
@@ -163,7 +165,7 @@ def test_the_backward_pass_does_not_scan_the_grids_again(on_grid):
     with torch.profiler.profile() as profile:
         net(grids).sum().backward()
     calls = [each.name for each in profile.events() if each.name.startswith("imrl::")]
-    assert calls == ["imrl::rows", "imrl::sum", "imrl::spread"]
+    assert calls == ["imrl::rows", "imrl::product", "imrl::product"]
 
 
 @pytest.fixture

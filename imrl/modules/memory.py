@@ -173,12 +173,20 @@ class Recurrence(MosaicModule):
         return primer({self.before: self.hidden}, self.learners, self.keys)
 
     def _cell(self, inputs: Tensor, before: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, self.hidden), before.reshape(-1, self.hidden)
-        return torch.gru_cell(*rows, *self.gru.values()).view_as(before)
+        """`nn.GRUCell`, less the product with its input, which `_read` takes for all steps."""
+        sizes = [2 * self.hidden, self.hidden]
+        own = nn.functional.linear(before, self.gru["weight_hh_l0"], self.gru["bias_hh_l0"])
+        (gates, new), (own_gates, own_new) = inputs.split(sizes, -1), own.split(sizes, -1)
+        reset, keep = (gates + own_gates).to(before.dtype).sigmoid().chunk(2, -1)
+        new = (new + reset * own_new).tanh()
+        return new + keep * (before - new)
 
     def _read(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:
         inputs = run_net(self.net, tensordict, self.view, received(tensordict, self.sets))
-        return inputs, read(tensordict, self.before, UNCARRIED).to(inputs.dtype)
+        before = read(tensordict, self.before, UNCARRIED).to(inputs.dtype)
+        return nn.functional.linear(
+            inputs, self.gru["weight_ih_l0"], self.gru["bias_ih_l0"]
+        ), before
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         history = self._cell(*self._read(tensordict))
@@ -188,7 +196,8 @@ class Recurrence(MosaicModule):
         # `GRUModule` would ask the host where episodes begin, to cut the sequences there.
         time = tensordict.ndim - 1
         inputs, before = (each.movedim(time, 0) for each in self._read(tensordict))
-        going_on, history = before.any(-1, keepdim=True), [before[0]]  # a reset leaves all zeros
+        going_on = before.any(-1, keepdim=True).to(before.dtype)  # a reset leaves all zeros
+        history = [before[0]]
         for step, kept in zip(inputs.unbind(), going_on.unbind(), strict=True):
             history.append(self._cell(step, history[-1] * kept))
         tensordict.set(self.history, torch.stack(history[1:], time))

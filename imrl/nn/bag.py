@@ -1,7 +1,7 @@
 """The sum of one row of a table for each thing on a grid.
 
-`one_hot` is the definition. On the CPU one operator lists the rows that it would mark, and two
-others visit only those, forwards and backwards. That makes a whole run several times faster.
+`one_hot` is the definition. On the CPU one operator lists the rows that it would mark, and
+another visits only those, forwards and backwards. That makes a whole run several times faster.
 """
 
 from collections.abc import Sequence
@@ -18,10 +18,13 @@ _ONE = np.uintp(1)  # unsigned indices spare Numba a check for negative ones
 
 
 def bag(table: Tensor, grids: Tensor, kind_of: Tensor, kinds: int, centred: bool) -> Tensor:
-    """`one_hot(grids, ...) @ table`, for `grids` `[n, width, height, 3]`."""
+    """`one_hot(grids, ...) @ table`, for `grids` `[n, width, height, 3]`.
+
+    `kind_of` tells a cell's kind by its type, colour and state.
+    """
     fits = table.is_cpu and table.dtype in (torch.float32, torch.float64)
     if fits and not torch._C._are_functorch_transforms_active():
-        return _Product.apply(table, *_ROWS(grids, kind_of, kinds, centred), len(table), False)
+        return _Product.apply(table, *_ROWS(grids, kind_of, kinds, centred), len(grids), False)
     return one_hot(grids, kind_of, kinds, centred).to(table.dtype) @ table
 
 
@@ -37,17 +40,11 @@ def table_rows(shape: tuple[int, ...], kinds: int, centred: bool) -> int:
     )
 
 
-def kinds_at(grids: Tensor, kind_of: Tensor) -> Tensor:
-    """Each cell's entry in `kind_of`, a table by type, colour and state."""
-    kind, colour, state = grids.int().unbind(-1)
-    codes = (kind & 15) * 64 + (colour & 7) * 8 + (state & 7)
-    return kind_of.flatten().index_select(0, codes.flatten()).view_as(codes)
-
-
 def one_hot(grids: Tensor, kind_of: Tensor, kinds: int, centred: bool) -> Tensor:
     """1 at each row that a grid sums. An empty or unseen cell has none."""
-    (count, width, height, _), found = grids.shape, kinds_at(grids, kind_of)
-    held, cells = grids[..., 0] > EMPTY, torch.arange(width * height, device=grids.device)
+    (count, width, height, _), (kind, colour, state) = grids.shape, grids.long().unbind(-1)
+    found = kind_of[kind & 15, colour & 7, state & 7]
+    held, cells = kind > EMPTY, torch.arange(width * height, device=grids.device)
     always = held.new_ones(count, 1)
     if not centred:
         parts = [(~always).long(), 1 + cells * kinds + found.flatten(1)], [always, held.flatten(1)]
@@ -55,9 +52,9 @@ def one_hot(grids: Tensor, kind_of: Tensor, kinds: int, centred: bool) -> Tensor
         side, inside = max(width - 1, height), (..., slice(1, -2), slice(1, -1))
         span, cells = 2 * side - 3, cells.view(width, height)[inside].flatten()
         centre = 8 * side + (1 + span * span // 2) * kinds
-        learner = grids[..., 0][inside].flatten(1) == AGENT
+        learner = kind[inside].flatten(1) == AGENT
         at = cells[learner.int().argmax(1, keepdim=True)]
-        heading = (grids[..., 2][inside].flatten(1) * learner).amax(1, keepdim=True).long() & 3
+        heading = (state[inside].flatten(1) * learner).amax(1, keepdim=True) & 3
         ahead_x, ahead_y = (1 - heading) * (1 - heading % 2), (2 - heading) * (heading % 2)
         x, y = cells // height - at // height, cells % height - at % height
         place = (x * ahead_x + y * ahead_y) * span + y * ahead_x - x * ahead_y
@@ -145,12 +142,11 @@ def _rows(grids: Tensor, kind_of: Tensor, kinds: int, centred: bool) -> tuple[Te
     return tuple(map(torch.from_numpy, found))
 
 
-def _sum(table: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
-    used = rows[: starts.numpy()[-1]]
-    return torch.embedding_bag(table, used, starts, False, 0, False, None, True)[0]
-
-
-def _spread(values: Tensor, rows: Tensor, starts: Tensor, size: int) -> Tensor:
+def _product(values: Tensor, rows: Tensor, starts: Tensor, size: int, transposed: bool) -> Tensor:
+    """`one_hot` times `values`, or its transpose times them. The result has `size` rows."""
+    if not transposed:
+        used = rows[: starts.numpy()[-1]]
+        return torch.embedding_bag(values, used, starts, False, 0, False, None, True)[0]
     table = values.new_zeros(size, values.shape[1])
     _add_to_rows(table.numpy(), values.contiguous().numpy(), rows.numpy(), starts.numpy())
     return table
@@ -169,34 +165,24 @@ _ROWS = _register(
     _rows,
     lambda grids, *_: tuple(grids.new_empty(n, dtype=torch.int32) for n in _room(grids.shape)),
 )
-_SUM = _register(
-    "sum",
-    "(Tensor table, Tensor rows, Tensor starts) -> Tensor",
-    _sum,
-    lambda table, _, starts: table.new_empty(starts.shape[0] - 1, table.shape[1]),
-)
-_SPREAD = _register(
-    "spread",
-    "(Tensor values, Tensor rows, Tensor starts, SymInt size) -> Tensor",
-    _spread,
-    lambda values, _, __, size: values.new_empty(size, values.shape[1]),
+_PRODUCT = _register(
+    "product",
+    "(Tensor values, Tensor rows, Tensor starts, SymInt size, bool transposed) -> Tensor",
+    _product,
+    lambda values, _, __, size, ___: values.new_empty(size, values.shape[1]),
 )
 
 
 class _Product(torch.autograd.Function):
-    """`one_hot`, or its transpose, times `values`. Each is the other's gradient.
-
-    A gradient registered on the operators would run its Python at every call of a compiled graph.
-    """
+    """A gradient registered on the operator would run its Python at each call of a graph."""
 
     @staticmethod
     def forward(
         ctx: Any, values: Tensor, rows: Tensor, starts: Tensor, size: int, transposed: bool
     ) -> Tensor:
         ctx.save_for_backward(rows, starts)
-        ctx.transpose = size, not transposed
-        given = values.detach(), rows, starts
-        return _SPREAD(*given, size) if transposed else _SUM(*given)
+        ctx.transpose = len(values), not transposed
+        return _PRODUCT(values.detach(), rows, starts, size, transposed)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

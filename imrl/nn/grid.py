@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
-from imrl.nn.bag import AGENT, bag, kinds_at, table_rows
+from imrl.nn.bag import AGENT, bag, table_rows
 from imrl.nn.encoders import leading
 from imrl.nn.network import linear
 
@@ -32,7 +32,7 @@ class _OnGrid(nn.Module):
         super().__init__()
         if len(shape) != 3 or shape[2] != 3 or min(shape) < 3:
             raise ImrlError(f"a MiniGrid array is [width, height, 3], not {list(shape)}.")
-        self.shape, self.hidden = tuple(shape), hidden
+        self.shape, self.hidden, self.kinds = tuple(shape), hidden, len(objects) + 1
         self.register_buffer("kind_of", _kinds(tuple(map(tuple, objects))), persistent=False)
 
     def forward(self, grid: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ class GridEncoder(_OnGrid):
         centred: bool = False,
     ) -> None:
         super().__init__(shape, objects, hidden)
-        self.centred, self.kinds = centred, len(objects) + 1
+        self.centred = centred
         rows = table_rows(self.shape, self.kinds, centred)
         self.weight = nn.Parameter(torch.randn(rows, hidden) * 0.07)
 
@@ -83,7 +83,7 @@ class ConvEncoder(_OnGrid):
     2x2 convolutions with a stride of 2, of 16 and 32 channels, lead to a linear layer.
     """
 
-    channels: Tensor
+    basis: Tensor
 
     def __init__(
         self, shape: Sequence[int], objects: Objects, hidden: int = DEFAULTS.hidden
@@ -91,18 +91,19 @@ class ConvEncoder(_OnGrid):
         kinds = [*objects, *((AGENT, 0, heading) for heading in range(4))]
         super().__init__(shape, kinds, hidden)
         self.blocks = math.ceil(shape[0] / 4), math.ceil(shape[1] / 4)
-        self.register_buffer("channels", torch.eye(len(kinds) + 1)[:, 1:].clone(), persistent=False)
+        cells = torch.block_diag(*[torch.eye(self.kinds)[:, 1:]] * 4)  # a patch of one thing
+        self.register_buffer("basis", nn.functional.pad(cells, (0, 0, 1, 0)), persistent=False)
         self.first, self.second = linear(4 * len(kinds), 16), linear(4 * 16, 32)
         self.last = linear(32 * math.prod(self.blocks), hidden)
 
     def encode(self, grids: Tensor) -> Tensor:
         (across, down), (width, height, _) = self.blocks, self.shape
-        kinds = kinds_at(grids, self.kind_of)
-        kinds = nn.functional.pad(kinds, (0, 4 * down - height, 0, 4 * across - width))
+        grids = nn.functional.pad(grids, (0, 0, 0, 4 * down - height, 0, 4 * across - width))
         # Patches that do not overlap make a convolution a plain product, once each patch's cells
         # lie together. On grids this small, that is several times faster than `Conv2d`.
-        patches = kinds.view(len(grids), across, 2, 2, down, 2, 2).permute(0, 1, 4, 2, 5, 3, 6)
-        hidden = self.channels.index_select(0, patches.flatten())
-        hidden = self.first(hidden.view(-1, self.first.in_features)).relu()
+        patches = grids.view(len(grids), across, 2, 2, down, 2, 6).permute(0, 1, 4, 2, 5, 3, 6)
+        bias, alone = self.first(self.basis).tensor_split([1])
+        table = torch.cat([bias, alone - bias])
+        hidden = bag(table, patches.reshape(-1, 2, 2, 3), self.kind_of, self.kinds, False).relu()
         hidden = self.second(hidden.view(-1, self.second.in_features)).relu()
         return self.last(hidden.view(-1, self.last.in_features))
