@@ -13,6 +13,24 @@ Graph = Callable[..., Sequence[Tensor]]
 aten = torch.ops.aten
 
 
+def _thin_product(left: Tensor, right: Tensor) -> Any:
+    """A product with a vector, as arithmetic that can merge with its neighbours."""
+    thin = 1 in (*left.shape, *right.shape)
+    return (left.unsqueeze(-1) * right).sum(1) if thin else NotImplemented
+
+
+def _thin_layer(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    return NotImplemented if scales or right.shape[1] > 1 else bias + _thin_product(left, right)
+
+
+# What to trace in place of the operators for which Inductor would leave its own code.
+FOR_INDUCTOR: Any = {
+    aten.bernoulli.default: lambda chance: (torch.rand_like(chance) < chance).to(chance),
+    aten.mm.default: _thin_product,
+    aten.addmm.default: _thin_layer,
+}
+
+
 def has_compiler() -> bool:
     """Whether Inductor can build C++ here. It keeps the trial's result with its graphs."""
     from torch._inductor import codecache, exc

@@ -13,15 +13,12 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from imrl.backends import Graph, aten, has_compiler, native, replayed
+from imrl.backends import FOR_INDUCTOR, Graph, has_compiler, native, replayed
 from imrl.errors import ImrlError
 from imrl.seeding import forked_rngs
 
 # `True` makes native code. `"trace"` replays the operators as they are.
 Compile = bool | Literal["trace"]
-
-# On the CPU, Inductor would leave the graph to draw these.
-_DRAWS: Any = {aten.bernoulli.default: lambda chance: (torch.rand_like(chance) < chance).to(chance)}
 
 
 class Compiled:
@@ -82,7 +79,7 @@ class Compiled:
         before = [each.clone() for each in held]
         with forked_rngs():
             try:
-                traced = make_fx(flat, _DRAWS if self.native else None)(*state, *inputs)
+                traced = make_fx(flat, FOR_INDUCTOR if self.native else None)(*state, *inputs)
             except RuntimeError as error:
                 raise ImrlError(
                     f"this step cannot be compiled, so turn compile off: {error}"

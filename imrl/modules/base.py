@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -51,12 +51,18 @@ def execution_mode(enabled: bool = True) -> Iterator[None]:
         _mode.executing = before
 
 
-class Decision(NamedTuple):
-    """The distribution that the present weights give, and what was drawn at collection."""
+class Decision:
+    """The distribution that the present weights give, and what was drawn at collection.
 
-    distribution: Distribution
-    sample: Tensor
-    collected_log_prob: Tensor
+    `log_prob` is the sample's under that distribution, and `change` the logarithm of PPO's ratio.
+    """
+
+    def __init__(
+        self, distribution: Distribution, sample: Tensor, collected_log_prob: Tensor
+    ) -> None:
+        self.distribution, self.sample = distribution, sample
+        self.log_prob, self.collected_log_prob = distribution.log_prob(sample), collected_log_prob
+        self.change = self.log_prob - collected_log_prob
 
 
 class MosaicModule(TensorDictModuleBase):

@@ -33,7 +33,7 @@ class MosaicPPOLoss(GameLoss):
     As in TorchRL, three outputs are the whole loss. The others are for the log.
 
     - `loss_objective`: PPO for the action, each gate and each price; what a relaxed gate pays;
-      the markdown of an unsold price; and the terms that steer a message and hold both.
+      the markdown of an unsold price; and a message's own term; and the trust region.
     - `loss_entropy`: the action's entropy and each gate's bonus, weighted and negated.
     - `loss_critic`: each side's error in value.
 
@@ -83,9 +83,7 @@ class MosaicPPOLoss(GameLoss):
         self.markdown_coeff = number("markdown_coeff", markdown_coeff)
         self.hold = number("hold", hold)
         self.trust_region = number("trust_region", trust_region)
-        self.brake = FIRMER * self.trust_region
-        if not find(actor_network, PriceSpread):  # only then does a gate know other prices
-            self.markdown_coeff = self.brake = 0
+        self.spread = bool(find(actor_network, PriceSpread))  # so a gate knows other prices
         self.rerouted = self.chain.messages if rerouted else []
         for each in {*self.chain.prices, *self.rerouted} - self.advantage.explorers.keys():
             raise ImrlError(f"{each.explorer!r} learns on its reward: give MosaicCritic its net.")
@@ -124,10 +122,10 @@ class MosaicPPOLoss(GameLoss):
             term, moved = self._clipped(price, earned.squeeze(-1))
             objective["price_objective"] += term
             log["price_kl_approx"] += moved
-            if self.brake:  # while most episodes are free, its few would swing it past what sells
-                free = read(batch, keys.kind).squeeze(-1) == FREE
-                objective["price_drift"] += self.brake * _change(price).view_as(term) ** 2 * free
-            if self.markdown_coeff:
+            if self.spread:
+                # While most episodes are free, the few others would swing it past what sells.
+                drift = price.change.square() * (read(batch, keys.kind) == FREE)
+                objective["price_drift"] += FIRMER * self.trust_region * drift.squeeze(-1)
                 markdown = price.distribution.mean * self._markdown(batch, keys) * charged
                 objective["price_markdown"] += markdown.squeeze(-1)
 
@@ -155,7 +153,7 @@ class MosaicPPOLoss(GameLoss):
 
     def _clipped(self, decision: Decision, advantage: Tensor) -> tuple[Tensor, Tensor]:
         """PPO's loss, and an estimate of the KL divergence since collection."""
-        change = _change(decision)
+        change = decision.change
         if change.numel() != advantage.numel():
             raise ImrlError(f"log-probabilities of {change.shape} do not fit {advantage.shape}.")
         change = change.view_as(advantage)
@@ -207,17 +205,11 @@ class MosaicPPOLoss(GameLoss):
             "gate_bonus": chain.gates and self.entropy_bonus,
             "gate_payment": chain.relaxed,
             "price_objective price_kl_approx": chain.prices,
-            "price_drift": chain.prices and self.brake,
-            "price_markdown": chain.prices and self.markdown_coeff,
+            "price_drift price_markdown": chain.prices and self.spread,
             "message_objective": self.rerouted,
             "message_drift": chain.messages and self.trust_region,
         }
         return [name for names, present in parts.items() if present for name in names.split()]
-
-
-def _change(decision: Decision) -> Tensor:
-    """The logarithm of PPO's ratio."""
-    return decision.distribution.log_prob(decision.sample) - decision.collected_log_prob
 
 
 def _doubt(decision: Decision) -> Tensor:
@@ -226,5 +218,5 @@ def _doubt(decision: Decision) -> Tensor:
     PPO's ratio does not notice 0.9999 turn into 0.9, and nothing else resists it. So the step that
     one rare sample asks for could undo every other choice of a solved task.
     """
-    new, old = decision.distribution.log_prob(decision.sample), decision.collected_log_prob
+    new, old = decision.log_prob, decision.collected_log_prob
     return ((SURE - new).log() - (SURE - old.view_as(new)).log() - 1).relu().square()

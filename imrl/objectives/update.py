@@ -58,7 +58,7 @@ class PPOUpdate:
         self.weights = [each for each in loss.parameters() if each.requires_grad]
         self.rate = torch.tensor(lr, device=self.weights[0].device)
         self.compiled = Compiled(self._step_on, self._state, compile) if compile else None
-        self.native = self.compiled is not None and self.compiled.native
+        self.native = compile not in (False, "trace")
         self.optimizer = torch.optim.Adam(self.weights, lr, eps=1e-5, amsgrad=True, fused=True)
         # glibc returns big blocks to the system until it has seen a bigger one freed. Without
         # this, a fifth of an update goes on faulting the same pages in again.
@@ -79,10 +79,8 @@ class PPOUpdate:
                 )
                 critic.follow(at, targets, batch.get(upcoming(loss.sets[0].reward)))
         # Adam's fused kernel is the faster alone. Its differentiable form is plain arithmetic.
-        plain = self.native
-        self.optimizer.param_groups[0].update(
-            lr=self.rate.fill_(self.lr), fused=not plain, foreach=False, differentiable=plain
-        )
+        form = {"fused": not self.native, "foreach": False, "differentiable": self.native}
+        self.optimizer.param_groups[0].update(form, lr=self.rate.fill_(self.lr))
         if self.compiled is not None:
             self.compiled.refresh()  # the optimiser may have been given other moments
         frames = _as_rows(frames, loss.recurrent)
