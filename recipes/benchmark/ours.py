@@ -1,7 +1,5 @@
 """The measurements of imrl. `trainer` also runs on a checkout of an earlier release."""
 
-import contextlib
-import io
 import runpy
 import sys
 import tempfile
@@ -44,20 +42,12 @@ def trainer(**settings):
     return advance
 
 
-def custom_pipeline(frames=20_480):
-    """The recipe as it stands, less its evaluation."""
-    recipe = str(Path(__file__).parents[1] / "custom_pipeline.py")
-
-    def advance():
-        with (
-            mock.patch.object(sys, "argv", [recipe, str(frames)]),
-            mock.patch.object(imrl, "evaluate"),
-            contextlib.redirect_stdout(io.StringIO()),
-        ):
-            runpy.run_path(recipe)
-        return frames
-
-    return advance
+def custom_pipeline():
+    """The whole recipe, less its evaluation."""
+    recipe, begun = str(Path(__file__).parents[1] / "custom_pipeline.py"), time.perf_counter()
+    with mock.patch.object(sys, "argv", [recipe]), mock.patch.object(imrl, "evaluate"):
+        frames = runpy.run_path(recipe)["FRAMES"]
+    return {"rate": frames / (time.perf_counter() - begun)}
 
 
 @cache

@@ -16,7 +16,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
-ENVS, SCHEDULE = 64, {"n_steps": 64, "batch_size": 512, "n_epochs": 3}
+ENVS, UNTUNED = 64, {"n_steps": 64, "batch_size": 512, "n_epochs": 3}  # on `Maintenance`
 EVALUATE_EVERY = 100_000  # frames
 
 
@@ -35,11 +35,12 @@ def ppo(envs, hidden=64, **settings):
         "activation_fn": torch.nn.ReLU,
         "optimizer_kwargs": {"fused": True, "eps": 1e-5},
     }
-    return PPO("MlpPolicy", envs, policy_kwargs=policy, device="cpu", **SCHEDULE | settings)
+    return PPO("MlpPolicy", envs, policy_kwargs=policy, device="cpu", **settings)
 
 
-def _trainer(envs, steps, threads):
-    model, frames = ppo(envs, n_steps=steps), envs.num_envs * steps
+def _trainer(envs, steps, epochs, minibatch, hidden, threads=1):
+    model = ppo(envs, hidden, n_steps=steps, n_epochs=epochs, batch_size=minibatch)
+    frames = envs.num_envs * steps
 
     def advance():
         torch.set_num_threads(threads)
@@ -84,8 +85,8 @@ class Pool(VecEnv):
     close = set_attr = env_method = env_is_wrapped = lambda *args, **kwargs: None
 
 
-def on_envpool(task, num_envs, steps):
-    return _trainer(Pool(task, num_envs), steps, threads=1)
+def on_envpool(task, num_envs, **schedule):
+    return _trainer(Pool(task, num_envs), **schedule)
 
 
 def learners_view(task):
@@ -98,9 +99,9 @@ def learners_view(task):
     return TransformObservation(env, lambda seen: seen["observation"], space)
 
 
-def on_single(task, num_envs, steps, threads=1, subprocesses=False):
+def on_single(task, num_envs, subprocesses=False, **schedule):
     vector = partial(SubprocVecEnv, start_method="fork") if subprocesses else DummyVecEnv
-    return _trainer(vector([partial(learners_view, task)] * num_envs), steps, threads)
+    return _trainer(vector([partial(learners_view, task)] * num_envs), **schedule)
 
 
 class Looking(gymnasium.Wrapper):
@@ -137,7 +138,7 @@ class Looking(gymnasium.Wrapper):
 def maintenance(price, enough, cap, episodes, seed, settings):
     """Trains until a greedy evaluation nets `enough`, or for `cap` frames."""
     torch.set_num_threads(1)
-    model = ppo(DummyVecEnv([partial(Looking, price)] * ENVS), seed=seed, **settings)
+    model = ppo(DummyVecEnv([partial(Looking, price)] * ENVS), seed=seed, **UNTUNED | settings)
     held_out, nets = VecMonitor(DummyVecEnv([partial(Looking, price)] * episodes)), []
     held_out.seed(2**20 + seed)
     for frames in range(EVALUATE_EVERY, cap + 1, EVALUATE_EVERY):

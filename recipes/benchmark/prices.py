@@ -8,7 +8,7 @@ import json
 from processes import called
 from tables import header, row
 
-PRICES, TUNED_AT = [5, 10, 20, 30, 40, 60, 80, 160], 40
+PRICES, TUNED_AT, TUNING_SEED = [5, 10, 20, 30, 40, 60, 80, 160], 40, 100
 WITHIN, EPISODES = 140, 500  # of the best net return; in an evaluation
 STAGES = ["tune", "peer", "ours"]
 SETTINGS = [
@@ -29,26 +29,31 @@ def prices(args):
             path.write_text(json.dumps(called(function, **arguments)))
         return json.loads(path.read_text()) if path.exists() else None
 
-    def peer(stage, at, price):
-        name = f"peer-setting{at}-price{price}-cap{args.cap}-seed{args.seed}"
-        terms = {"price": price, "enough": best[price] - WITHIN, "cap": args.cap}
-        terms |= {"settings": SETTINGS[at], **shared}
+    def peer(stage, at, price, seed):
+        name = f"peer-setting{at}-price{price}-cap{args.cap}-seed{seed}"
+        terms = {"price": price, "enough": best[price] - WITHIN, "cap": args.cap, "seed": seed}
+        terms |= {"settings": SETTINGS[at], "episodes": EPISODES}
         return kept(name, stage in args.stages, "peers.maintenance", **terms)
 
     args.results.mkdir(parents=True, exist_ok=True)
     best = dict(zip(PRICES, kept("best", True, "ours.best", prices=PRICES)["output"], strict=True))
-    shared, tried, theirs = {"episodes": EPISODES, "seed": args.seed}, [], [None] * len(PRICES)
-
+    tried = [peer("tune", at, TUNED_AT, TUNING_SEED) for at in range(len(SETTINGS))]
     header(f"Stable-Baselines3 at a price of {TUNED_AT}", "Net return", "Frames", "CPU s", "Wall s")
-    for at, settings in enumerate(SETTINGS):
-        tried.append(peer("tune", at, TUNED_AT))
-        row(", ".join(f"{name}={value}" for name, value in settings.items()), *_cells(tried[-1]))
-    if all(tried):
-        theirs = [peer("peer", tried.index(min(tried, key=_rank)), price) for price in PRICES]
-    name, terms = f"ours-frames{args.frames}-seed{args.seed}", {"prices": PRICES, **shared}
-    ours = kept(name, "ours" in args.stages, "ours.maintenance", frames=args.frames, **terms)
+    for settings, run in zip(SETTINGS, tried, strict=True):
+        row(", ".join(f"{name}={value}" for name, value in settings.items()), *_cells(run))
 
-    header("Price", "Best", "imrl", "Stable-Baselines3", "Its frames", "Its CPU s", "Its wall s")
+    for seed in range(args.seeds):
+        theirs = [None] * len(PRICES)
+        if all(tried):
+            chosen = tried.index(min(tried, key=_rank))
+            theirs = [peer("peer", chosen, price, seed) for price in PRICES]
+        terms = {"prices": PRICES, "episodes": EPISODES, "frames": args.frames, "seed": seed}
+        name = f"ours-frames{args.frames}-seed{seed}"
+        _compare(seed, best, kept(name, "ours" in args.stages, "ours.maintenance", **terms), theirs)
+
+
+def _compare(seed, best, ours, theirs):
+    header(f"Seed {seed}: price", "Best", "imrl", "Stable-Baselines3", "Frames", "CPU s", "Wall s")
     nets = dict(zip(PRICES, ours["output"], strict=True)) if ours else {}
     short = [price for price, net in nets.items() if net < best[price] - WITHIN]
     for price, run in zip(PRICES, theirs, strict=True):
@@ -56,9 +61,7 @@ def prices(args):
         row(price, f"{best[price]:,.0f}", net, *_cells(run))
 
     header("Seconds", "CPU", "Wall", "Wall time, as a multiple of imrl's")
-    sides = {f"imrl, one run of {args.frames:,} frames": [ours]}
-    sides |= {"Stable-Baselines3, 8 runs": theirs, "Its tuning, 6 runs": tried}
-    for side, runs in sides.items():
+    for side, runs in {"imrl, one run": [ours], "Stable-Baselines3, 8 runs": theirs}.items():
         if all(runs):
             cpu, wall = (sum(run[clock] for run in runs) for clock in ("cpu", "wall"))
             ratio = "" if not ours else "does not count" if short else f"{wall / ours['wall']:.1f}"

@@ -18,7 +18,6 @@ from prices import STAGES, prices
 from processes import launched, worker
 from tables import header, interleaved, ratios, row, spread, thousands
 
-SCHEDULE = {"epochs": 3, "minibatch": 512, "hidden": 64}
 RATE = "processes.rate"
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "NUMBA_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 NO_COMPILER = {"CXX": "no-such-compiler"}
@@ -26,15 +25,17 @@ FOUR_ROOMS = {"env": "MiniGrid-FourRooms-v0"}
 MAINTENANCE = {"env": "imrl.tasks:Maintenance", "keep_message": True}
 
 
-def batch(args):
-    return {"num_envs": args.num_envs, "steps": args.steps}
+def schedule(args):
+    """Every side's."""
+    batch = {"num_envs": args.num_envs, "steps": args.steps}
+    return batch | {"epochs": 3, "minibatch": 512, "hidden": 64}
 
 
 def training(args):
     """One core, and one process for each row."""
     for task in args.tasks:
-        ours = {"learner": "ours.trainer", "env": f"MiniGrid-{task}-v0", **SCHEDULE, **batch(args)}
-        theirs, traced = {"task": task, **batch(args)}, {"variables": NO_COMPILER}
+        ours = {"learner": "ours.trainer", "env": f"MiniGrid-{task}-v0", **schedule(args)}
+        theirs, traced = {"task": task, **schedule(args)}, {"variables": NO_COMPILER}
         standard = ours | {"setup": "standard"}
         one_view = standard | {"critic_input": "observation"}
         rows = {
@@ -90,8 +91,8 @@ def single(args):
         for task in ("Pendulum", "Maintenance", "Doors"):
             env = "ours:pendulum" if task == "Pendulum" else f"imrl.tasks:{task}"
             with worker(cores=2) as theirs:
-                ours = partial(mine, RATE, learner="ours.trainer", env=env, **batch(args))
-                peer = partial(theirs, RATE, learner="peers.on_single", task=task, **batch(args))
+                ours = partial(mine, RATE, learner="ours.trainer", env=env, **schedule(args))
+                peer = partial(theirs, RATE, learner="peers.on_single", task=task, **schedule(args))
                 measures = {setup: partial(ours, setup=setup) for setup in setups}
                 measures |= {name: partial(peer, **options) for name, options in vectors.items()}
                 results = interleaved(args.repeats, measures)
@@ -119,7 +120,7 @@ def features(args):
         rates("The paper's preset", {"preset": "paper"}, **grids)
         three, nine = {"env": "imrl.tasks:diagnosis"}, {"env": "ours:nine_sensors"}
         rates("Several sensors", {}, Three=three, Nine=nine)
-        pipeline = [ask(RATE, learner="ours.custom_pipeline") for _ in range(args.repeats)]
+        pipeline = [ask("ours.custom_pipeline")]
         row("The custom pipeline, 1,000 frames/s", "MemoryS11", thousands(pipeline), "", "")
         for name, function, options in (
             ("The frontier, s", "frontier", {"episodes": 128}),
@@ -160,7 +161,7 @@ if __name__ == "__main__":
     option("--launches", type=int, default=1, help="the repeats of launch")
     option("--stages", nargs="*", default=STAGES, choices=STAGES, help="those of prices to run")
     option("--cap", type=int, default=3 * 10**6, help="the most frames of a peer's run, for prices")
-    option("--seed", type=int, default=0, help="for prices")
+    option("--seeds", type=int, default=3, help="for prices")
     option("--results", type=Path, default="runs/benchmark", help="where results are kept")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):

@@ -4,16 +4,16 @@ import jax
 import rejax
 
 
-def trainer(task, num_envs, steps, batches=16):
+def trainer(task, num_envs, steps, epochs, minibatch, hidden, batches=16):
     """The whole loop as one XLA program, with no evaluation."""
     frames = batches * num_envs * steps
     ppo = rejax.PPO.create(
         env=f"navix/Navix-{task}-v0",
-        agent_kwargs={"hidden_layer_sizes": (64, 64), "activation": "relu"},
+        agent_kwargs={"hidden_layer_sizes": (hidden, hidden), "activation": "relu"},
         num_envs=num_envs,
         num_steps=steps,
-        num_epochs=3,
-        num_minibatches=num_envs * steps // 512,
+        num_epochs=epochs,
+        num_minibatches=num_envs * steps // minibatch,
         total_timesteps=frames,
         eval_freq=frames,
         skip_initial_evaluation=True,
