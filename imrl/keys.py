@@ -54,8 +54,9 @@ class Keys:
     pull: NestedKey = field(init=False, repr=False)
     # of the episode: `FREE`, `RANGED` or `OWN`
     kind: NestedKey = field(init=False, repr=False)
+    # the episode's kind and prices, and their age
+    draw: NestedKey = field(init=False, repr=False)
     # a message in raw units, standardised
-    draw: NestedKey = field(init=False, repr=False)  # the episode's kind and prices, and their age
     reading: NestedKey = field(init=False, repr=False)
     # the last message bought before this step, and its age
     kept: NestedKey = field(init=False, repr=False)

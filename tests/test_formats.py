@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import old_tasks
 import pytest
 import torch
 
@@ -96,6 +97,17 @@ def test_a_run_whose_task_was_misread_opens_with_one_line_that_says_so(name, cau
     (line,) = (each for each in caplog.messages if "misread" in each)
     assert [each for each in MISREAD.values() if each in line] == [cause] and "\n" not in line
     assert imrl.evaluate(run, episodes=4)["episodes"] == 4
+
+
+def test_an_old_run_whose_label_did_not_name_its_task_resumes_on_the_object(copy):
+    config = (folder := copy("categories")) / "config.json"
+    settings = read_json(config)
+    again = {"resume": folder, "env": old_tasks.categories, "frames": settings["frames"] + 256}
+    config.write_text(json.dumps(settings | {"env": "<Other>"}))
+    with pytest.raises(ImrlError, match="Leave out: env"):
+        imrl.train(**again)
+    config.write_text(json.dumps(settings | {"env": "<function>"}))
+    assert imrl.train(**again).frames >= again["frames"]
 
 
 def test_a_resumed_old_run_keeps_its_budget_by_price(copy):

@@ -92,14 +92,14 @@ def _curves(groups: Groups, styles: Styles, x: str, y: str, mode: str) -> Figure
     figure, panels = _panels(list(dict.fromkeys(env for env, _ in curves)), 2.6)
     for (env, setup), found in curves.items():
         _band(panels[env], found, styles[setup])
-    for env, axes in panels.items() if x == "frames" else ():
-        _mark_free(axes, [run for key in curves if key[0] == env for run in groups[key]])
     for at, axes in enumerate(panels.values()):
         axes.set(xlabel=x.capitalize(), ylabel="" if at % COLUMNS else f"{LABELS[y]} ({mode})")
         if x == "episodes":  # a task is learned in its first few, long episodes
             axes.set_xscale("log")
         else:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    for env, axes in panels.items() if x == "frames" else ():
+        _mark_free(axes, [run for key in curves if key[0] == env for run in groups[key]])
     return _with_legend(figure, {setup: styles[setup] for _, setup in curves})
 
 
@@ -108,12 +108,7 @@ def _mark_free(axes: Axes, runs: list[Record]) -> None:
     paying = [run.settings for run in runs if run.settings["setup"] not in SETUPS[:3]]
     if end := min((each["free_frames"] for each in paying if each.get("spread")), default=0):
         axes.axvspan(0, end, color="#EEEEEE", linewidth=0, zorder=0)
-        place: dict[str, Any] = {
-            "xycoords": axes.get_xaxis_transform(),
-            "ha": "center",
-            "va": "bottom",
-        }
-        axes.annotate("free episodes\nfade out", (end / 2, 0.02), **place, size=7, color="#555555")
+        axes.set_xlabel("Frames (shaded: free episodes fade out)")
 
 
 def _frontiers(priced: Groups, table: pd.DataFrame) -> Figure | None:
