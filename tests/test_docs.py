@@ -107,9 +107,14 @@ def table(heading, rows):
     )
 
 
-def flags(actions):
-    names = (each.option_strings[0] if each.option_strings else each.metavar for each in actions)
-    return [(f"`{name}`", each.help % {}) for name, each in zip(names, actions, strict=True)]
+def flag(action):
+    """Its name with any plain default, and its help without the advice."""
+    name, text = (action.option_strings or [action.metavar])[0], action.help % {}
+    if plain := re.search(r" Default: (\S+)\.(?= |$)", text):
+        name, text = f"{name} {plain[1]}", text.replace(plain[0], "")
+    first, *rest = re.split(r"(?<=\.) ", text)
+    kept = [each for each in rest if each.startswith("By default")]
+    return f"`{name}`", " ".join([first, *kept]).removesuffix(".")
 
 
 def described(name, value):
@@ -128,20 +133,16 @@ def described(name, value):
 def regenerated():
     """The reference, with its tables of flags and names as the code has them now."""
     choice = next(a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction))
-    rows, seen = [], []
+    rows = []
     for name, command in choice.choices.items():
         own = [a for group in command._action_groups[:2] for a in group._group_actions]
-        own = flags([each for each in own if each.dest != "help"])
-        again = [row[0] for row in own if row in seen]
-        also = f" Also takes {', '.join(again)}." * bool(again)
-        rows += [(f"**imrl {name}**", command.description + also)]
-        rows += [row for row in own if row not in seen]
-        seen += own
+        flags = ", ".join(flag(each)[0] for each in own if each.dest != "help")
+        rows += [(f"`imrl {name}`", command.description.removesuffix("."), flags)]
     names = [described(name, getattr(imrl, name)) for name in imrl.__all__]
     parts = {
-        "commands": table("Command or flag | Purpose", rows),
+        "commands": table("Command | Purpose | Takes", rows),
         "settings": "\n".join(
-            f"### {group.title}\n\n" + table("Flag | Purpose", flags(group._group_actions))
+            f"### {group.title}\n\n" + table("Flag | Purpose", map(flag, group._group_actions))
             for group in choice.choices["train"]._action_groups[2:]
         ),
         "names": table("Name | Purpose", names),
@@ -156,10 +157,8 @@ def test_the_reference_has_every_flag_and_public_name_as_the_code_does():
     reference = REFERENCE.read_text()
     assert reference == regenerated(), "run: python tests/test_docs.py"
     for name, field in imrl.Config.model_fields.items():
-        (row,) = re.findall(
-            rf"\| `--{name.replace('_', '-')}` \|.*", reference.partition("## Settings")[2]
-        )
-        assert field.default in (None, ()) or f"Default: {field.default}." in row
+        default = "" if field.default in (None, ()) else f" {field.default}"
+        assert f"| `--{name.replace('_', '-')}{default}` |" in reference.partition("## Settings")[2]
     assert not [name for name in imrl.__all__ if not re.search(rf"\| `{name}[(`]", reference)]
 
 
