@@ -250,6 +250,14 @@ def test_a_budget_is_kept_with_or_without_an_environment(doors, opened):
     assert [buys(agent, at) for at in range(5)] in ([0, 0, 0, 1, 1], [0, 0, 0, 0, 1])
 
 
+@pytest.mark.parametrize(("budget", "price", "warned"), [(0.5, 2, True), (0.11, 2, False)])
+def test_a_coarse_frontier_that_wastes_a_budget_says_so(doors, budget, price, warned, caplog):
+    summary = {"frontier": [{"price": 1, "eq": 0.6}, {"price": 2, "eq": 0.1}]}
+    run = dataclasses.replace(without_environment(doors), summary=summary)
+    assert Agent(run, budget=budget).price == price
+    assert ("spends only 0.1 of" in caplog.text) == warned
+
+
 def test_several_sensors_go_by_name(runs):
     run = runs(diagnosis, {"keep_message": True})
     agent = Agent(run, price={"scan": 7})

@@ -59,6 +59,8 @@ def test_actions_are_sampled_unless_greedy():
 def test_a_budget_finds_the_lowest_price_that_keeps_it(budget, price):
     means = play(budget=budget)
     assert means["eq"] <= budget and price * 0.999 <= means["price"] < price * 1.03
+    if means["eq"] < 0.8 * budget:  # a price only 2% lower could spend the rest
+        assert means["price"] < price * 1.002
 
 
 def test_the_frontier_runs_from_asking_most_to_never_and_is_the_audits_demand():

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ POINTS = 9  # of a frontier, within the trained range
 ROUGH_EPISODES = 128  # with which a search finds its way
 DEAREST = 1e30  # price, so that its sums fit a float32
 FARTHEST = 20  # in log price from the trained range, that a search goes
+SPENT = 0.8  # of a budget, under which a coarse price may be wasting it
 
 Price = float | Mapping[str, float]
 
@@ -153,8 +154,12 @@ class Demand:
         """The lowest prices, from `least` up, at which EQ is at most `budget`."""
         self.stage.paired = True  # or the result could break the budget that the search kept
 
+        @cache
+        def eq(episodes: int, logarithm: float) -> float:
+            return self.means(self.along(math.exp(logarithm)), episodes)["eq"]
+
         def fits(episodes: int, logarithm: float) -> bool:
-            return self.means(self.along(math.exp(logarithm)), episodes)["eq"] <= budget
+            return eq(episodes, logarithm) <= budget
 
         low, high, episodes = math.log(self.low), math.log(self.high), self.stage.episodes
         limits = math.log(least) if least else low - FARTHEST, high + FARTHEST
@@ -167,6 +172,8 @@ class Demand:
             raise ImrlError(
                 f"no price keeps a budget of {budget:g}: this gate does not answer to price."
             )
+        if eq(episodes, found) < SPENT * budget:  # demand is steep here
+            found = _lowest(partial(fits, episodes), found, 0.02, *limits, 0.001)
         return self.along(least if found == limits[0] else math.exp(found))
 
     def frontier(self) -> list[dict[str, Any]]:
@@ -184,11 +191,16 @@ class Demand:
 
 
 def _lowest(
-    fits: Callable[[float], bool], start: float, stride: float, least: float, most: float
+    fits: Callable[[float], bool],
+    start: float,
+    stride: float,
+    least: float,
+    most: float,
+    slack: float = 0.02,
 ) -> float:
-    """The lowest number that `fits`, within 0.02: by doubling strides from `start`, then halves."""
+    """The lowest number that `fits`, within `slack`: by doubling strides, then by halves."""
     low, high, at = -math.inf, math.inf, min(max(start, least), most)
-    while high - low > 0.02 and high > least and low < most:
+    while high - low > slack and high > least and low < most:
         low, high = (low, at) if fits(at) else (at, high)
         at = (
             (low + high) / 2

@@ -1,10 +1,12 @@
 """The price of each message for an agent, which has no explorer to ask."""
 
+import logging
+
 from imrl.config import number
 from imrl.errors import ImrlError
 from imrl.modules import FixedPrice, InformationValue
 from imrl.modules.base import find
-from imrl.training.evaluation import Price, evaluate, prices_by_name, warn_outside_range
+from imrl.training.evaluation import SPENT, Price, evaluate, prices_by_name, warn_outside_range
 from imrl.training.folder import RunFolder
 from imrl.training.run import Run
 
@@ -37,8 +39,14 @@ def prices_for(
 
 def _from_frontier(run: Run, budget: float) -> Price:
     """The lowest price that was seen to keep `budget`. One between two rows might not."""
-    for row in (run.summary or {}).get("frontier", ()):
+    for at, row in enumerate((run.summary or {}).get("frontier", ())):
         if row["eq"] <= budget:
+            if at and row["eq"] < SPENT * budget:
+                logging.getLogger("imrl").warning(
+                    "The summary's nearest price spends only %.2g of the budget of %g. Open the "
+                    "run with its environment to search for a lower one.",
+                    *(row["eq"], budget),
+                )
             return {k.explorer: row.get(f"{k.explorer}/price", row["price"]) for k in run.env.sets}
     raise ImrlError(
         f"this run's summary has no price that keeps a budget of {budget:g}. Give price=, or open "
