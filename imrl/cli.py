@@ -217,7 +217,7 @@ def make_parser() -> argparse.ArgumentParser:
             "--budget",
             type=_literal,
             metavar="B",
-            help="Use the lowest price that keeps EQ, the share of steps that ask, within this.",
+            help="Use the lowest price that keeps EQ, the inquiries per step, within this.",
         )
         each.add_argument(
             "--greedy", action="store_true", help="Take the likeliest action, not a sampled one."

@@ -70,7 +70,7 @@ class Config(BaseModel):
     """What one message costs, in the task's reward, if you know it. Otherwise the explorer learns
     a price. Either way, the run can be evaluated at any price afterwards."""
     budget: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The largest share of steps on which the trained learner may ask. Evaluations use the lowest
+    """The most inquiries per step that the trained learner may make. Evaluations use the lowest
     price that keeps it. The `random` setup asks at this rate."""
     channel_cost: Weight = 0.0
     """A fee on top of the price, for a cost of sending that the explorer does not earn."""

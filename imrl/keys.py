@@ -125,10 +125,12 @@ def read(tensordict: TensorDictBase, key: NestedKey, hint: str = "") -> Any:
     return value
 
 
-def shaped(value: Tensor, shape: tuple[int, ...], key: NestedKey) -> Tensor:
+def shaped(value: Tensor, shape: tuple[int, ...], key: NestedKey, hint: str = "") -> Tensor:
     """`value`, if it has `shape`. Broadcasting would hide the mistake."""
     if value.shape != shape:
-        raise ImrlError(f"{key!r} has the shape {list(value.shape)}, but must have {list(shape)}.")
+        raise ImrlError(
+            f"{key!r} has the shape {list(value.shape)}, but must have {list(shape)}.{hint}"
+        )
     return value
 
 

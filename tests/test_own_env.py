@@ -137,6 +137,9 @@ def test_a_single_torchrl_env_with_one_hot_actions_is_batched():
     steps = make_env(task, 3, 0).rollout(60, break_when_any_done=False)
     pushed = (steps["next", "state"] - steps["state"])[..., 1] > 0
     assert torch.equal(pushed, steps["action"] == 1) and steps["next", "done"].any()
+    env = make_env(task, 3, 0)
+    with pytest.raises(ImrlError, match="a choice is an index"):
+        env.step(env.reset().set("action", torch.eye(2)[[0, 1, 0]]))
 
 
 def shown_as(space, show):

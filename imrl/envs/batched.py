@@ -22,6 +22,9 @@ from imrl.errors import ImrlError
 from imrl.keys import read, shaped, upcoming
 
 _ENDS = ("done", "terminated", "truncated")
+_BY_INDEX = (
+    " Here a choice is an index. A one-hot policy needs your own TorchRL environment object."
+)
 
 
 class TaskEnv(EnvBase):
@@ -223,7 +226,8 @@ class TaskEnv(EnvBase):
 
     def _advance(self, tensordict: TensorDictBase) -> Entries:
         keys = self.sets[0]
-        action = shaped(read(tensordict, keys.action), self.action_shape, keys.action)
+        hint = _BY_INDEX if self.engine.actions.sizes else ""
+        action = shaped(read(tensordict, keys.action), self.action_shape, keys.action, hint)
         actions = action.numpy(force=True)
         self.engine.actions.require_valid(actions, keys.action)
         if not self.started:

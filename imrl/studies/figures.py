@@ -122,7 +122,7 @@ def _frontiers(priced: Groups, table: pd.DataFrame) -> Figure | None:
     figure = Figure((8, 3 * len(envs) + 0.2), dpi=150, layout="constrained")
     for at, env in enumerate(envs):
         by_eq, by_price = (_panel(figure, env, len(envs), 2, 2 * at + side) for side in (1, 2))
-        by_eq.set(xlabel="EQ (share of steps that ask)", ylabel="Return")
+        by_eq.set(xlabel="EQ (inquiries per step)", ylabel="Return")
         by_price.set(xlabel="Price", ylabel="Net return, paying that price", xscale="log")
         for (task, setup), runs in priced.items():
             for axes, x, y in ((by_eq, "eq", "return"), (by_price, "price", "net_return")):
