@@ -183,10 +183,8 @@ class Recurrence(MosaicModule):
 
     def _read(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:
         inputs = run_net(self.net, tensordict, self.view, received(tensordict, self.sets))
-        before = read(tensordict, self.before, UNCARRIED).to(inputs.dtype)
-        return nn.functional.linear(
-            inputs, self.gru["weight_ih_l0"], self.gru["bias_ih_l0"]
-        ), before
+        product = nn.functional.linear(inputs, self.gru["weight_ih_l0"], self.gru["bias_ih_l0"])
+        return product, read(tensordict, self.before, UNCARRIED).to(inputs.dtype)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         history = self._cell(*self._read(tensordict))

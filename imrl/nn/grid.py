@@ -91,7 +91,8 @@ class ConvEncoder(_OnGrid):
         kinds = [*objects, *((AGENT, 0, heading) for heading in range(4))]
         super().__init__(shape, kinds, hidden)
         self.blocks = math.ceil(shape[0] / 4), math.ceil(shape[1] / 4)
-        cells = torch.block_diag(*[torch.eye(self.kinds)[:, 1:]] * 4)  # a patch of one thing
+        # An empty patch, then each patch that holds one thing. Any other is a sum of those.
+        cells = torch.block_diag(*[torch.eye(self.kinds)[:, 1:]] * 4)
         self.register_buffer("basis", nn.functional.pad(cells, (0, 0, 1, 0)), persistent=False)
         self.first, self.second = linear(4 * len(kinds), 16), linear(4 * 16, 32)
         self.last = linear(32 * math.prod(self.blocks), hidden)

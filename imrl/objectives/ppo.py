@@ -33,7 +33,7 @@ class MosaicPPOLoss(GameLoss):
     As in TorchRL, three outputs are the whole loss. The others are for the log.
 
     - `loss_objective`: PPO for the action, each gate and each price; what a relaxed gate pays;
-      the markdown of an unsold price; and a message's own term; and the trust region.
+      the markdown of an unsold price; a message's own term; and the trust region's penalties.
     - `loss_entropy`: the action's entropy and each gate's bonus, weighted and negated.
     - `loss_critic`: each side's error in value.
 
