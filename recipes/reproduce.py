@@ -10,6 +10,7 @@ defaults were chosen on seeds from 100. Each run is evaluated with a seed of its
 import argparse
 import json
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from imrl import tasks
 
 MEMORY, ROOMS, EMPTY = (f"MiniGrid-{name}-v0" for name in ("MemoryS11", "FourRooms", "Empty-5x5"))
 PAPER = "DoorKey-8x8 Dynamic-Obstacles-16x16 SimpleCrossingS9N2 SimpleCrossingS9N3".split()
+BASELINES = ("standard", "complete", "random")
 # Frames, whether the learner keeps its last message, episodes in an evaluation, and prices.
 SOLVED = {
     "Doors": (1_000_000, False, 20_000, [0.03, 0.15, 0.6]),
@@ -68,6 +70,12 @@ outcomes = partial(header, "Case", "Return", "Inquiries", "EQ", "Paid")
 
 def summaries(runs):
     return [run.summary for run in runs]
+
+
+def curve(run, metric):
+    """Its values over training, which are NaN where it has nothing to average."""
+    rows = map(json.loads, (run.folder / "metrics.jsonl").read_text().splitlines())
+    return np.array([each[metric] for each in rows if metric in each], float)
 
 
 def solved(out):
@@ -134,6 +142,9 @@ def rooms(out):
     outcome("Learned price", summaries(runs))
     for budget in (0.1, 0.25):
         outcome(f"Budget {budget}", at(runs, budget=budget))
+    for setup in BASELINES:
+        rate = {"inquiry_rate": 0.1} if setup == "random" else {}
+        outcome(f"`{setup}`", summaries(train(out, ROOMS, setup, frames=5_000_000, **rate)))
     imrl.report(out).save(out / "report")
 
 
@@ -151,19 +162,37 @@ def stability(out):
     for env, setup, millions in cases:
         lowest = []
         for run in train(out, env, setup, 8, frames=millions * 10**6, eval_every=50_000):
-            rows = map(json.loads, (run.folder / "metrics.jsonl").read_text().splitlines())
-            returns = np.array([each["eval/return"] for each in rows if "eval/return" in each])
+            returns = curve(run, "eval/return")
             lowest += [returns[np.argmax(returns > 0.9) :].min()] if returns.max() > 0.9 else []
         row(env, setup, f"{len(lowest)} of 8", f"{min(lowest, default=np.nan):.3f}")
 
 
 def paper(out):
+    """Figure 3, the gains that its claims turn on, and Figure 4."""
+    runs = {
+        (name, setup): train(out, f"MiniGrid-{name}-v0", setup, 16, frames=2_000_000)
+        for name in PAPER
+        for setup in (*BASELINES, "immarl")
+    }
     outcomes()
-    for name in PAPER:
-        for setup, seeds in (("immarl", 8), ("complete", 4)):
-            runs = train(out, f"MiniGrid-{name}-v0", setup, seeds, frames=2_000_000)
-            outcome(f"{name}, `{setup}`", summaries(runs))
+    for (name, setup), each in runs.items():
+        outcome(f"{name}, `{setup}`", summaries(each))
     imrl.report(out).save(out / "report")
+    for versus in BASELINES:
+        header("Task", "Setup", "Seeds that learn", f"Gain on `{versus}`", "Gain in area")
+        for each in imrl.report(out, versus=versus).table.to_dict("records"):
+            if each["setup"] != versus:
+                gains = (gain(each, "return"), gain(each, "area"))
+                row(each["env"], each["setup"], each["reached"], *gains)
+    header("Task", "Metric", *(f"Quarter {at} of training" for at in "1234"))
+    for name, metric in product(PAPER, ("train/voi", "train/eq")):
+        quarters = np.array_split([curve(run, metric) for run in runs[name, "immarl"]], 4, axis=1)
+        row(name, metric, *(f"{np.nanmean(each):.2f}" for each in quarters))
+
+
+def gain(means, name):
+    ends = (means[f"{name}_gain{end}"] for end in ("", "_low", "_high"))
+    return "{:+.3f} [{:+.3f}; {:+.3f}]".format(*ends)
 
 
 STUDIES = {
