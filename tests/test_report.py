@@ -45,10 +45,27 @@ def test_the_table_and_curves_match_a_worked_example(tmp_path):
     assert [standard[f"return{end}"] for end in ("", "_low", "_high")] == [0.5, 0.4, 0.6]
     assert (standard["frames_to_threshold"], standard["reached"]) == (math.inf, 0)
     assert (dqn["frames_to_threshold"], dqn["reached"]) == (250, 2)
-    assert (dqn["return_gain"], dqn["area"], dqn["area_gain"]) == pytest.approx((0.45, 0.8, 0.4))
+    # No area counts the first row, which one run lacks.
+    assert (dqn["area"], dqn["area_gain"]) == pytest.approx((0.925, 0.55))
+    assert dqn["return_gain"] == pytest.approx(0.45)
     line = report.figures["return_by_frames"].axes[0].lines[0].get_xydata()
     assert line[[0, -1]].tolist() == [[100, 0.5], [500, 0.7]]
     assert imrl.report(tmp_path, versus="dqn").table["return_gain"][0] == pytest.approx(-0.45)
+
+
+def test_free_episodes_give_a_run_no_return_and_no_head_start(tmp_path):
+    for setup, returns in ("standard", [-9, -9, -5, -1]), ("immarl", [None, None, -5, -1]):
+        rows = [
+            {"frames": at, "episodes": 100 * at, "train/episodes": 0 if each is None else 100}
+            | {"train/return": each}
+            for at, each in enumerate(returns, 1)
+        ]
+        path = write_run(tmp_path, setup, 0, -1) / "metrics.jsonl"
+        path.write_text("\n".join(map(json.dumps, rows)) + "\n")
+    report = imrl.report(tmp_path)
+    assert report.table["area"].tolist() == [-3, -3]
+    line = report.figures["return_by_frames"].axes[0].lines[1].get_xydata()
+    assert line[[0, -1]].tolist() == [[3, -5], [4, -1]]
 
 
 def test_intervals_agree_with_the_normal_formula():

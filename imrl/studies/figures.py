@@ -108,7 +108,7 @@ def _mark_free(axes: Axes, runs: list[Record]) -> None:
     paying = [run.settings for run in runs if run.settings["setup"] not in SETUPS[:3]]
     if end := min((each["free_frames"] for each in paying if each.get("spread")), default=0):
         axes.axvspan(0, end, color="#EEEEEE", linewidth=0, zorder=0)
-        axes.set_xlabel("Frames (shaded: free episodes fade out)")
+        axes.set_xlabel("Frames (grey: free episodes fade)")
 
 
 def _frontiers(priced: Groups, table: pd.DataFrame) -> Figure | None:

@@ -200,8 +200,11 @@ def _smoothed(episodes: np.ndarray, returns: np.ndarray) -> np.ndarray:
     """Each row's return over its last `WINDOW` episodes or more.
 
     A row may hold only a few, and the first to end in a round of long episodes are the lucky ones.
+    Episodes of a row with no return, which were all free or at other prices, do not count.
     """
-    counts, window = np.diff(episodes, prepend=0), max(1, min(WINDOW, episodes[-1]))
+    counts = np.diff(episodes, prepend=0) * ~np.isnan(returns)
+    episodes = counts.cumsum()
+    window = max(1, min(WINDOW, episodes[-1]))
     totals, spans = np.cumsum(np.nan_to_num(returns) * counts), np.maximum(counts, window)
     before = np.interp(episodes - spans, np.append(0, episodes), np.append(0, totals))
     return np.where(episodes >= window, (totals - before) / spans, np.nan)

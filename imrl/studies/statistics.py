@@ -113,10 +113,17 @@ def frames_to(record: Record, threshold: float) -> float:
     return frames[-1] if record.final and record.final["return"] >= threshold else np.inf
 
 
-def area(record: Record) -> float:
-    """The mean return over training, by frames: higher for a run that learns sooner."""
+def area(record: Record, start: float) -> float:
+    """The mean return by frames, from `start` on: higher for a run that learns sooner."""
     frames, returns = _defined(record, "frames", "return")
-    return np.average(returns, weights=np.diff(frames, prepend=0)) if frames.any() else np.nan
+    weights = np.diff(frames.clip(min=start), prepend=start)
+    return np.average(returns, weights=weights) if weights.any() else np.nan
+
+
+def _silent_until(record: Record) -> float:
+    """The frames before its first return. A run with free episodes tells nothing of those."""
+    known = ~np.isnan(record.curves["return"])
+    return record.curves["frames"][: known.argmax()].max(initial=0) if known.any() else 0
 
 
 def _defined(record: Record, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
@@ -177,19 +184,25 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
             [*FINALS, *(name for runs in done.values() for run in runs for name in run.final or ())]
         )
     ]
+    starts = {
+        env: max(
+            (_silent_until(run) for key in done if key[0] == env for run in done[key]), default=0
+        )
+        for env in {env for env, _ in groups}
+    }
     finals = {
         key: {
             name: np.array([run.final.get(name, np.nan) for run in runs if run.final])
             for name in names
         }
-        | {"area": np.array([area(run) for run in runs])}
+        | {"area": np.array([area(run, starts[key[0]]) for run in runs])}
         for key, runs in done.items()
     }
     thresholds = {
         env: default_threshold(env, [runs for key, runs in groups.items() if key[0] == env])
         if threshold is None
         else threshold
-        for env in {env for env, _ in groups}
+        for env in starts
     }
     rows = []
     for (env, setup), final in finals.items():
