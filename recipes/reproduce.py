@@ -72,12 +72,6 @@ def summaries(runs):
     return [run.summary for run in runs]
 
 
-def curve(run, metric):
-    """Its values over training, which are NaN where it has nothing to average."""
-    rows = map(json.loads, (run.folder / "metrics.jsonl").read_text().splitlines())
-    return np.array([each[metric] for each in rows if metric in each], float)
-
-
 def solved(out):
     header("Task", "Price", "Net return", "Best", "Gap")
     for name, (frames, keep, episodes, prices) in SOLVED.items():
@@ -162,32 +156,25 @@ def stability(out):
     for env, setup, millions in cases:
         lowest = []
         for run in train(out, env, setup, 8, frames=millions * 10**6, eval_every=50_000):
-            returns = curve(run, "eval/return")
+            rows = map(json.loads, (run.folder / "metrics.jsonl").read_text().splitlines())
+            returns = np.array([each["eval/return"] for each in rows if "eval/return" in each])
             lowest += [returns[np.argmax(returns > 0.9) :].min()] if returns.max() > 0.9 else []
         row(env, setup, f"{len(lowest)} of 8", f"{min(lowest, default=np.nan):.3f}")
 
 
 def paper(out):
-    """Figure 3, the gains that its claims turn on, and Figure 4."""
-    runs = {
-        (name, setup): train(out, f"MiniGrid-{name}-v0", setup, 16, frames=2_000_000)
-        for name in PAPER
-        for setup in (*BASELINES, "immarl")
-    }
+    """Figures 3 and 4, and the gains that the paper's claims turn on."""
     outcomes()
-    for (name, setup), each in runs.items():
-        outcome(f"{name}, `{setup}`", summaries(each))
+    for name, setup in product(PAPER, (*BASELINES, "immarl")):
+        runs = train(out, f"MiniGrid-{name}-v0", setup, 16, frames=2_000_000)
+        outcome(f"{name}, `{setup}`", summaries(runs))
     imrl.report(out).save(out / "report")
     for versus in BASELINES:
         header("Task", "Setup", "Seeds that learn", f"Gain on `{versus}`", "Gain in area")
-        for each in imrl.report(out, versus=versus).table.to_dict("records"):
+        for each in imrl.report(out, versus=versus, curves="eval").table.to_dict("records"):
             if each["setup"] != versus:
                 gains = (gain(each, "return"), gain(each, "area"))
                 row(each["env"], each["setup"], each["reached"], *gains)
-    header("Task", "Metric", *(f"Quarter {at} of training" for at in "1234"))
-    for name, metric in product(PAPER, ("train/voi", "train/eq")):
-        quarters = np.array_split([curve(run, metric) for run in runs[name, "immarl"]], 4, axis=1)
-        row(name, metric, *(f"{np.nanmean(each):.2f}" for each in quarters))
 
 
 def gain(means, name):
