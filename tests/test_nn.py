@@ -96,6 +96,7 @@ def test_the_cnn_equals_pytorchs_convolutions(played):
         kernel = layer.weight.unflatten(1, (2, 2, -1)).permute(0, 3, 1, 2)
         image = nn.functional.conv2d(image, kernel, layer.bias, stride=2).relu()
     expected = cnn.last(image.permute(0, 2, 3, 1).flatten(1))
+    torch.testing.assert_close(cnn(states), expected)
     assert_same_with_gradients([cnn(states)], [expected], list(cnn.parameters()))
 
 
