@@ -7,7 +7,7 @@ import own_tasks
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.envs import Compose
 
@@ -183,6 +183,19 @@ def test_an_unsold_price_is_marked_down_as_far_as_a_reserve(market, price, chanc
     loss(own)["loss_objective"].backward()
     bias = find(loss, imrl.InformationValue)[0].net.layers[-1].bias
     assert bias.grad.item() == pytest.approx(slope, abs=1e-5)
+
+
+def test_a_price_is_marked_down_beside_a_critic_of_the_users_own(market):
+    ours, batch = market
+    sides = [("learner", "value"), ("explorer", "value")]
+    critic = TensorDictModule(lambda level: (0 * level, 0 * level), ["price_level"], sides)
+    loss = imrl.MosaicPPOLoss(ours.actor_network, critic)
+    own = loss.advantage(batch)[batch["price_kind"][..., 0] == OWN]
+    own["explorer", "advantage"].zero_(), own["price"].fill_(1), own["inquiry"].fill_(1)
+    own["inquiry_log_prob"].fill_(0.001).log_()
+    loss(own)["loss_objective"].backward()
+    bias = find(loss, imrl.InformationValue)[0].net.layers[-1].bias
+    assert bias.grad.item() == pytest.approx(0.1, abs=1e-5)
 
 
 @pytest.mark.parametrize(

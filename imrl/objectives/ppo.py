@@ -162,8 +162,12 @@ class MosaicPPOLoss(GameLoss):
 
     def _markdown(self, batch: TensorDictBase, keys: Keys) -> Tensor:
         """A price falls where nothing sells, but not to where it only sells the learner noise."""
-        trifling = read(batch, keys.price) < RESERVE * self.ours[0].scales[0]
+        trifling = read(batch, keys.price) < RESERVE * self._unit(0)
         return self.markdown_coeff * torch.where(trifling, -5, chance_of(batch, keys) < UNSOLD)
+
+    def _unit(self, side: int) -> Tensor | float:
+        """The size of a typical value, which only a `MosaicCritic` knows."""
+        return self.ours[0].scales[side] if self.ours else 1
 
     def _entropy(self, distribution: Distribution) -> Tensor:
         if has_analytic_entropy(distribution):  # the parent would wait for the device to check it
@@ -184,7 +188,7 @@ class MosaicPPOLoss(GameLoss):
         kind, estimator = self.loss_critic_type, self.advantage
         lessons = estimator.lessons(batch)
         for at, side in enumerate([estimator.learner, *estimator.explorers.values()]):
-            unit = self.ours[0].scales[at] if self.ours else 1
+            unit = self._unit(at)
             value, target = read(now, side.value), read(batch, side.value_target) / unit
             error = distance_loss(value / unit, target, kind)
             if self.clip_value is not None:

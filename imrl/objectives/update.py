@@ -58,7 +58,7 @@ class PPOUpdate:
         self.weights = [each for each in loss.parameters() if each.requires_grad]
         self.rate = torch.tensor(lr, device=self.weights[0].device)
         self.compiled = Compiled(self._step_on, self._state, compile) if compile else None
-        self.native = compile not in (False, "trace")
+        self.native = self.compiled is not None and self.compiled.native
         self.optimizer = torch.optim.Adam(self.weights, lr, eps=1e-5, amsgrad=True, fused=True)
         # glibc returns big blocks to the system until it has seen a bigger one freed. Without
         # this, a fifth of an update goes on faulting the same pages in again.
