@@ -20,7 +20,8 @@ Interval = Annotated[int, Field(ge=1, le=10**12)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 Episodes = Annotated[int, Field(ge=1, le=1_000_000)]
 
-SETUPS = ("standard", "complete", "random", "immarl")
+BASELINES = ("standard", "complete", "random")
+SETUPS = (*BASELINES, "immarl")
 MAX_ENVS = 65_536
 MAX_BATCH = 2**20
 

@@ -18,10 +18,10 @@ import torch
 
 import imrl
 from imrl import tasks
+from imrl.config import BASELINES, SETUPS
 
 MEMORY, ROOMS, EMPTY = (f"MiniGrid-{name}-v0" for name in ("MemoryS11", "FourRooms", "Empty-5x5"))
 PAPER = "DoorKey-8x8 Dynamic-Obstacles-16x16 SimpleCrossingS9N2 SimpleCrossingS9N3".split()
-BASELINES = ("standard", "complete", "random")
 # Frames, whether the learner keeps its last message, episodes in an evaluation, and prices.
 SOLVED = {
     "Doors": (1_000_000, False, 20_000, [0.03, 0.15, 0.6]),
@@ -165,7 +165,7 @@ def stability(out):
 def paper(out):
     """Figures 3 and 4, and the gains that the paper's claims turn on."""
     outcomes()
-    for name, setup in product(PAPER, (*BASELINES, "immarl")):
+    for name, setup in product(PAPER, SETUPS):
         runs = train(out, f"MiniGrid-{name}-v0", setup, 16, frames=2_000_000)
         outcome(f"{name}, `{setup}`", summaries(runs))
     imrl.report(out).save(out / "report")

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from imrl.config import SETUPS
+from imrl.config import BASELINES
 from imrl.studies.runs import Record
 from imrl.studies.statistics import Groups, curve, frontier
 from imrl.training.console import number
@@ -105,7 +105,7 @@ def _curves(groups: Groups, styles: Styles, x: str, y: str, mode: str) -> Figure
 
 def _mark_free(axes: Axes, runs: list[Record]) -> None:
     """Shade the frames over which free episodes fell from all to a tenth, in every paying run."""
-    paying = [run.settings for run in runs if run.settings["setup"] not in SETUPS[:3]]
+    paying = [run.settings for run in runs if run.settings["setup"] not in BASELINES]
     if end := min((each["free_frames"] for each in paying if each.get("spread")), default=0):
         axes.axvspan(0, end, color="#EEEEEE", linewidth=0, zorder=0)
         axes.set_xlabel("Frames (grey: free episodes fade)")

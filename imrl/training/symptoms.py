@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from imrl.config import BASELINES
 from imrl.keys import read
 from imrl.modules import InformationValue, InquiryGate
 from imrl.modules.base import find
 from imrl.training.run import Run
 from imrl.training.stage import Stage
 
-BASELINES = ("standard", "complete", "random")
 FRONTIER_EPISODES = 128  # at each price, in a summary
 PAGE = "docs/troubleshooting.md"
 FEWEST_FRAMES, FEWEST_EPISODES = 10_000, 50  # a smaller run is a trial, and shows nothing

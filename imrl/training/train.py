@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from imrl.config import MOVABLE, Config, env_name, is_unnamed
+from imrl.config import BASELINES, MOVABLE, Config, env_name, is_unnamed
 from imrl.envs import Scales, TaskEnv
 from imrl.errors import ImrlError
 from imrl.seeding import forked_rngs
@@ -26,7 +26,6 @@ from imrl.training.loop import Callback, Loop
 from imrl.training.migration import migration
 from imrl.training.own import Factory, checked, objects, require_critic, setup_name, stored_factory
 from imrl.training.run import Run
-from imrl.training.symptoms import BASELINES
 from imrl.training.tracking import sweep_settings
 from imrl.training.trainer import Trainer
 
