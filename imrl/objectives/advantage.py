@@ -1,6 +1,7 @@
 """Generalised advantage estimation for each side of the game."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,8 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 from imrl.config import DEFAULTS, number
 from imrl.errors import ImrlError
 from imrl.keys import KEYS, OWN, Keys, chance_of, cost_of, key_sets, read, require_charged, shaped
-from imrl.modules import MosaicCritic
-from imrl.modules.base import find
+from imrl.modules import MosaicCritic, Trunk
+from imrl.modules.base import find, leaves
 from imrl.modules.spread import PER_LEVEL
 
 MEMORY = 10  # batches in the moving average of the deviation
@@ -23,6 +24,8 @@ FORGETTING = 0.98  # of the widest deviation, at each batch
 TRIFLE = 0.003  # of a typical value
 BANDS = range(-12, 12)  # of log price
 PADDING = ("collector", "mask")
+
+Ends = tuple[Tensor, Tensor]
 
 
 class Side(NamedTuple):
@@ -78,6 +81,7 @@ class MosaicAdvantage(GAE):
         self.explorers = {each: side for each, side in sides.items() if side.value in valued}
         self.apart = apart and bool(self.explorers)
         self.adaptive = [each for each in find(critic, MosaicCritic) if each.adaptive]
+        self.stepwise = all(type(each) in (Trunk, MosaicCritic) for each in leaves(critic))
         self.widths: dict[str, Tensor] = {}
         self.found: list[NestedKey] = []  # what the last batch held that the loss needs too
 
@@ -100,20 +104,22 @@ class MosaicAdvantage(GAE):
         if not tensordict.ndim:
             raise ImrlError("the advantage needs a batch whose last dimension is time.")
         require_charged(tensordict, self.sets)
-        keys, (now, after) = self.sets[0], self._valued(tensordict)
+        keys, ends = self.sets[0], self._ends(tensordict)
+        now, after = self._valued(tensordict, ends)
+        estimate = partial(self._estimate, tensordict, now, after, ends)
         valid = tensordict.get(PADDING, self.gamma.new_ones(now.shape, dtype=torch.bool))
         playing = valid.reshape(*now.shape, *[1] * (1 if keys.group is None else 2))
         playing = playing & tensordict.get(keys.active, True)
         reward, charged = self._learners_reward(tensordict)
         taught = playing & self.lessons(tensordict)[0]
-        unit = self._estimate(tensordict, now, after, self.learner, reward, taught)
+        unit = estimate(self.learner, reward, taught)
         for each in charged:
             tensordict.set(each.cost, cost_of(tensordict, each) / unit)
         for side in self.explorers.values():
             counted = playing & self.lessons(tensordict)[1]
             counted = counted if keys.group is None else counted.any(-2)
             reward = read(after, side.reward, "Add InformationMarket.")
-            self._estimate(tensordict, now, after, side, reward, counted)
+            estimate(side, reward, counted)
         optional = PADDING, keys.active, keys.mask, *(each.cost for each in charged)
         self.found = [key for key in optional if key in tensordict.keys(True)]
         return tensordict
@@ -136,7 +142,26 @@ class MosaicAdvantage(GAE):
             reward = reward + (luck * cost_of(batch, each)).where(luck != 0, 0)
         return reward, bought
 
-    def _valued(self, batch: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+    def _ends(self, batch: TensorDictBase) -> list[Ends]:
+        """Where a trace is cut, and where nothing follows. A group's learners have a second."""
+        keys, after = self.sets[0], read(batch, "next")
+        done = read(after, self.tensor_keys.done if keys.group is None else "done")
+        cut, terminated = done.clone(), after.get(self.tensor_keys.terminated, done)
+        cut[..., -1, :] = True
+        for key in (("collector", "traj_ids"), PADDING):  # padding can have a trajectory's id
+            if (marks := batch.get(key, None)) is not None:
+                cut[..., :-1, 0] |= marks.reshape(batch.shape).diff() != 0
+        if (draw := batch.get(keys.draw, None)) is not None:  # a long episode may draw again
+            cut[..., :-1, 0] |= draw[..., -1].reshape(*batch.shape, -1)[..., 1:, 0] == 0
+        if keys.group is None:
+            return [(cut, terminated)]
+        own = after.get((keys.learner, "terminated"), terminated).reshape(*batch.shape, -1, 1)
+        early = after.get((keys.learner, "done"), False)
+        return [(cut, terminated), (cut.unsqueeze(-2) | early, own)]
+
+    def _valued(
+        self, batch: TensorDictBase, ends: list[Ends]
+    ) -> tuple[TensorDictBase, TensorDictBase]:
         """Each step and what follows it, with the critic's values. Time stays a dimension."""
         critic, now = self.value_network, batch.copy()
         with set_recurrent_mode(False):
@@ -150,33 +175,34 @@ class MosaicAdvantage(GAE):
             else:
                 critic(now)
             # What the policy wrote, such as the price's level, lasts into the following step.
-            return now, critic(now.exclude("next").copy().update(read(now, "next").copy()))
+            after = now.exclude("next").copy().update(read(now, "next").copy())
+            if not (self.stepwise and self.gamma.is_cpu):  # a GPU would have to wait for a count
+                return now, critic(after)
+        # Elsewhere than at a cut, the following value is the next step's own.
+        unknown = torch.zeros(batch.shape, dtype=torch.bool)
+        for cut, terminated in ends:
+            unknown |= (cut & ~terminated).view(*batch.shape, -1).any(-1)
+        unknown[..., -1] = True  # so that a network always has rows
+        at = unknown.nonzero(as_tuple=True)
+        few = critic(after.select(*critic.in_keys, self.sets[0].observation, strict=False)[at])
+        for side in (self.learner, *self.explorers.values()):
+            after.set(side.value, read(now, side.value).index_put(at, few.get(side.value)))
+        return now, after
 
     def _estimate(
         self,
         batch: TensorDictBase,
         now: TensorDictBase,
         after: TensorDictBase,
+        ends: list[Ends],
         side: Side,
         reward: Tensor,
         counted: Tensor,
     ) -> Tensor:
         """Write one side's results. Returns what its advantage was divided by."""
-        value, time, keys = read(now, side.value), batch.ndim - 1, self.sets[0]
+        value, time = read(now, side.value), batch.ndim - 1
         shaped(reward, value.shape, side.reward)
-        done = self.tensor_keys.done if keys.group is None else "done"
-        cut = read(after, done).clone()
-        cut[..., -1, :] = True
-        for key in (("collector", "traj_ids"), PADDING):  # padding can have a trajectory's id
-            if (marks := batch.get(key, None)) is not None:
-                cut[..., :-1, 0] |= marks.reshape(batch.shape).diff() != 0
-        if (draw := batch.get(keys.draw, None)) is not None:  # a long episode may draw again
-            cut[..., :-1, 0] |= draw[..., -1].reshape(*batch.shape, -1)[..., 1:, 0] == 0
-        terminated = after.get(self.tensor_keys.terminated, read(after, done))
-        if value.ndim > cut.ndim:  # a group, whose learners may finish early
-            cut = cut.unsqueeze(-2) | after.get((keys.learner, "done"), False)
-            terminated = after.get((keys.learner, "terminated"), terminated)
-            terminated = terminated.reshape(*batch.shape, -1, 1)
+        cut, terminated = ends[value.ndim > ends[0][0].ndim]
         following = read(after, side.value).where(cut, value.roll(-1, time))
         # A price's noise lasts, so a longer trace would credit one state with another's sale.
         lmbda = self.lmbda * (side == self.learner or self.lessons(batch)[1] is True)
