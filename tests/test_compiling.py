@@ -12,6 +12,7 @@ from tensordict import TensorDict
 
 import imrl
 from imrl import compiling, tasks
+from imrl.compiling import native
 from imrl.objectives.update import NonFiniteLoss
 from imrl.training.trainer import Trainer
 
@@ -21,7 +22,12 @@ SMALL = {"num_envs": 8, "steps": 8, "minibatch": 32, "hidden": 8, "epochs": 1, "
 @pytest.fixture
 def traced_only(monkeypatch):
     """The traced graphs themselves, since Inductor takes half a minute for each."""
-    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda graph, *_, **__: graph)
+
+    def as_it_is(graph, _):
+        graph.recompile()
+        return torch.no_grad()(lambda inputs: graph(*inputs))
+
+    monkeypatch.setattr(native, "native", as_it_is)
 
 
 @pytest.mark.filterwarnings("ignore:PettingZoo")
@@ -56,12 +62,54 @@ def test_the_graphs_take_the_steps_of_the_modules(traced_only, task, settings):
     assert max(moved) < 1e-6  # the policy's graph reads the weights as they are now
 
 
-def test_a_graph_draws_anew_with_the_right_chances(traced_only):
-    draw = compiling.Compiled(lambda step: {"coin": torch.bernoulli(step["chance"])}, list)
-    step = TensorDict(chance=torch.tensor([0.0, 0.3, 1.0]).expand(20_000, 3), batch_size=[20_000])
-    first, second = (draw(step)["coin"] for _ in range(2))
+@pytest.mark.filterwarnings("ignore:PettingZoo")
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        (tasks.Tracking, {"keep_message": True}),
+        (tasks.diagnosis, {}),
+        (own_tasks.relay_team, {}),
+        (imrl.Task(own_tasks.coin, observation=lambda x: x, state=lambda x: x), {}),
+    ],
+)
+def test_a_graph_collects_the_batches_that_the_modules_do(task, settings):
+    batches = []
+    for compile in (False, None):
+        config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)
+        trainer = Trainer(config, imrl.make_env(task, 8, 0))
+        batches.append([dict(trainer.collect().items(True, True)) for _ in range(2)])
+    torch.testing.assert_close(*batches, atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_product_of_any_shape_is_the_matrix_product():
+    for rows, inner, columns in torch.randint(1, 18, (200, 3)).tolist():
+        left, right = torch.randn(rows, inner), torch.randn(columns, inner).T
+        torch.testing.assert_close(native.product(left, right), left @ right)
+
+
+def test_native_code_reads_views_changes_its_state_draws_anew_and_gives_away_its_results():
+    def step(given, total):
+        x, weight = given["x"].tanh(), given["weight"]
+        total.add_(x.sum())
+        return {
+            "slices": torch.addmm(weight[0], x[3:, 2:7], weight.exp()[1:6]),
+            "transposed": (x[4:].T @ x[:-4, 1:])[1:],
+            "expanded": x[:1].expand(2, 9) @ weight,
+            "one of several": x * weight.exp()[2, 3] - torch.tensor([2.0] * 9),
+            "coins": torch.bernoulli(torch.tensor([0.0, 0.3, 1.0]).expand(20_000, 3)),
+        }
+
+    ours, theirs = torch.zeros(()), torch.zeros(())
+    compiled = compiling.Compiled(lambda given: step(given, ours), lambda: [ours])
+    cases = [TensorDict(x=torch.randn(7, 9), weight=torch.randn(9, 5)) for _ in range(2)]
+    found = [compiled(each, dict(each.items())) for each in cases]
+    first, second = (each.pop("coins") for each in found)
     assert first.mean(0).tolist() == pytest.approx([0, 0.3, 1], abs=0.01)
     assert not torch.equal(first, second)
+    for case, results in zip(cases, found, strict=True):
+        expected = step(case, theirs)
+        torch.testing.assert_close(results, {name: expected[name] for name in results})
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_a_compiled_update_recovers_from_a_batch_that_is_not_finite(traced_only):

@@ -14,10 +14,10 @@ from torchrl.envs import EnvBase
 
 from imrl.config import DEFAULTS
 from imrl.envs.engine import guarded, require_finite
-from imrl.envs.forms import Form, as_array, spec_of
+from imrl.envs.forms import Entries, Form, as_array, spec_of
 from imrl.envs.random_play import RandomPlay, Scales
 from imrl.envs.task import Task
-from imrl.envs.views import Entries, Views
+from imrl.envs.views import Views
 from imrl.errors import ImrlError
 from imrl.keys import read, shaped, upcoming
 
@@ -197,10 +197,10 @@ class TaskEnv(EnvBase):
             guarded(engine.restart, np.arange(engine.count), fresh=True)
         else:
             guarded(engine.restart, np.flatnonzero(mask.numpy(force=True)), fresh=False)
-        return self._tensordict(self._look() | self._unended() | self.memory)
+        return self.nested(self._look() | self._unended() | self.memory)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._tensordict(self._advance(tensordict))
+        return self.nested(self._advance(tensordict))
 
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
@@ -209,20 +209,26 @@ class TaskEnv(EnvBase):
         preset = tensordict.get("next", None)
         if preset is not None and not self.memory.keys() >= set(preset.keys(True, True)):
             return super().step_and_maybe_reset(tensordict)  # a memory that was not announced
-        entries = self._advance(tensordict)
-        after, rewritten = self._tensordict(entries), self.rewritten
-        del entries[self.sets[0].reward]
-        carried = {key: value for key, value in tensordict.items() if key not in rewritten}
-        if len(ended := entries["done"].numpy().nonzero()[0]):
+        after, following = self.transition(tensordict)
+        for key, value in tensordict.items():
+            if key not in self.rewritten:
+                following[key] = value if key == "collector" else _cleared(value, after["done"])
+        return tensordict.set("next", self.nested(after)), self.nested(following)
+
+    def transition(self, step: Any) -> tuple[Entries, Entries]:
+        """What follows `step`, before any resets and after them, as plain dicts of tensors.
+
+        `step` may be such a dict too. Of what a policy wrote, only what `carry` announced lasts.
+        """
+        after = self._advance(step)
+        following, done = after.copy(), after["done"]
+        del following[self.sets[0].reward]
+        if len(ended := done.numpy().nonzero()[0]):
             guarded(self.engine.restart, ended, fresh=False)
-            entries |= self._flags() if self.engine.resets_late else self._look()
-            entries |= self._unended()
-            for key, value in self.memory.items():
-                entries[key] = self.memory[key] = _cleared(value, ended)
-            carried |= {
-                key: _cleared(value, ended) for key, value in carried.items() if key != "collector"
-            }
-        return tensordict.set("next", after), self._tensordict(entries | carried)
+            self.memory = {key: _cleared(value, done) for key, value in self.memory.items()}
+            following |= self._flags() if self.engine.resets_late else self._look()
+            following |= self._unended() | self.memory
+        return after, following
 
     def _advance(self, tensordict: TensorDictBase) -> Entries:
         keys = self.sets[0]
@@ -254,11 +260,13 @@ class TaskEnv(EnvBase):
         flags = np.zeros((len(_ENDS), self.engine.count, 1), np.bool_)
         return dict(zip(_ENDS, map(torch.from_numpy, flags), strict=True))
 
-    def _tensordict(self, entries: Entries) -> TensorDictBase:
+    def nested(self, entries: Entries, *steps: int) -> TensorDictBase:
+        """`entries` as a TensorDict, which may have `steps` after the batch."""
+        shape, device = (*self.batch_size, *steps), self.device
         if self.learners:
-            group = TensorDict(batch_size=(*self.batch_size, *self.learners), device=self.device)
+            group = TensorDict(batch_size=(*shape, *self.learners), device=device)
             entries = {self.task.group: group} | entries
-        return TensorDict(entries, self.batch_size, device=self.device)
+        return TensorDict(entries, shape, device=device)
 
 
 def _listed(key: NestedKey) -> Any:
@@ -271,7 +279,6 @@ def _plain(forms: Any) -> dict[str, Any]:
     return {"parts": {name: _plain(part) for name, part in forms.items()}}
 
 
-def _cleared(value: Tensor, ended: np.ndarray) -> Tensor:
-    value = value.clone()
-    value[torch.from_numpy(ended)] = 0
-    return value
+def _cleared(value: Any, done: Tensor) -> Any:
+    """Zero in the environments that are `done`."""
+    return value.masked_fill(done.view(-1, *[1] * (value.ndim - 1)).to(value.device), 0)

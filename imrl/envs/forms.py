@@ -7,11 +7,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 
 from imrl.errors import ImrlError
+from imrl.keys import path_of
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -84,6 +85,7 @@ class Form:
 
 
 Forms: TypeAlias = Form | dict[str, "Forms"]
+Entries = dict[NestedKey, Any]
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -118,11 +120,12 @@ def spec_of(forms: Forms, each: tuple[int, ...]) -> TensorSpec:
     return Composite({name: spec_of(part, each) for name, part in forms.items()}, shape=each)
 
 
-def encoded(forms: Forms, value: Any, each: tuple[int, ...]) -> Any:
-    """A whole view as a tensor, or a TensorDict of them."""
+def encoded(forms: Forms, value: Any, each: tuple[int, ...], key: NestedKey) -> Entries:
+    """Each tensor of the view at `key`, by its whole key."""
     if isinstance(forms, Form):
-        return forms.encoded(value, each)
-    return TensorDict({name: encoded(forms[name], value[name], each) for name in forms}, each)
+        return {key: forms.encoded(value, each)}
+    parts = (encoded(forms[name], value[name], each, (*path_of(key), name)) for name in forms)
+    return {key: tensor for part in parts for key, tensor in part.items()}
 
 
 def batch_of_one(forms: Forms, value: Any, name: str) -> Any:

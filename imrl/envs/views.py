@@ -13,11 +13,11 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, MultiCategorical
 
 from imrl.envs.engine import Engine
-from imrl.envs.forms import Form, Forms, as_array, batch_of_one, encoded, is_dict, leaves
+from imrl.envs.forms import Entries, Form, Forms, as_array, batch_of_one, encoded, is_dict, leaves
 from imrl.envs.task import Task, View
 from imrl.errors import ImrlError
+from imrl.keys import path_of
 
-Entries = dict[NestedKey, Any]
 Pick = Callable[[Any, Any], Any]  # from the observation and the info to a view's raw value
 
 _EXAMPLE = "imrl.Task(env, observation=lambda x: x[:, :2], state=lambda x: x)"
@@ -44,26 +44,27 @@ class Views:
         self.engine, self.lenses, self.joined = engine, lenses, joined
         self.state, self.mask = task.state_key, task.keys[0].mask
         self.sharing = () if task.shared_state else engine.learners
+        self.copies = {
+            (*path_of(self.state), name, *path): (*path_of(key), *path) if path else key
+            for name, key in joined.items()
+            for path, _ in leaves(lenses[key].forms)
+        }
 
     def __call__(self, seen: Any, done: np.ndarray | None = None) -> Entries:
-        """A copy of each view of `seen`. `done` marks the episodes that ended with it."""
-        info, count = self.engine.info, self.engine.count
-        entries = {
-            key: pick(seen, info).clone()
-            if plain
-            else encoded(forms, pick(seen, info), (count, *learners))
-            for key, (pick, forms, learners, plain) in self.lenses.items()
-        }
+        """A copy of each array in each view of `seen`. `done` marks the episodes that it ends."""
+        info, count, entries = self.engine.info, self.engine.count, Entries()
+        for key, (pick, forms, learners, plain) in self.lenses.items():
+            value = pick(seen, info)
+            entries |= (
+                {key: value.clone()} if plain else encoded(forms, value, (count, *learners), key)
+            )
         if self.mask in entries:
             mask = entries[self.mask].numpy()
             excused = ~self.engine.flags().get("active", np.True_)
             if done is not None:
                 excused = excused | done.reshape(count, *[1] * (mask.ndim - 1))
             self._require_choice(mask, excused)
-        if self.joined:
-            parts = {name: entries[key].clone() for name, key in self.joined.items()}
-            entries[self.state] = TensorDict(parts, (count, *self.sharing))
-        return entries
+        return entries | {whole: entries[key].clone() for whole, key in self.copies.items()}
 
     def one(self, key: NestedKey, value: Any) -> Any:
         """What is written at `key` if the view gives `value` for one environment."""
@@ -72,10 +73,10 @@ class Views:
         _, forms, learners, _ = self.lenses[key]
         if key == self.mask and isinstance(value, tuple) and np.ndim(value[0]):
             value = np.concatenate(value, -1)
-        made = encoded(forms, batch_of_one(forms, value, repr(key)), (1, *learners))
+        made = encoded(forms, batch_of_one(forms, value, repr(key)), (1, *learners), ())
         if key == self.mask:
-            self._require_choice(made.numpy(), np.False_)
-        return made
+            self._require_choice(made[()].numpy(), np.False_)
+        return made[()] if isinstance(forms, Form) else TensorDict(made, (1, *learners))
 
     def arrays(self) -> dict[tuple[str, ...], Form]:
         """The form of each array in each view, by its whole key."""
@@ -90,7 +91,7 @@ class Views:
     def keep(self, *keys: NestedKey) -> None:
         """Write no other views than these."""
         self.lenses = {key: lens for key, lens in self.lenses.items() if key in keys}
-        self.joined = {}
+        self.joined, self.copies = {}, {}
 
     def _require_choice(self, mask: np.ndarray, excused: Any) -> None:
         """Where no action will be taken, fill an empty mask, so that a policy can still run."""

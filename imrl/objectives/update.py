@@ -84,8 +84,11 @@ class PPOUpdate:
         if self.compiled is not None:
             self.compiled.refresh()  # the optimiser may have been given other moments
         frames = _as_rows(frames, loss.recurrent)
+        entries = dict(frames.items(True, True))
         rows = [
-            (self.compiled if self.compiled and self.optimizer.state else self._step_on)(frames, at)
+            self.compiled(frames, entries, at)
+            if self.compiled and self.optimizer.state
+            else self._step_on(frames, at)
             for _ in range(self.epochs)
             for at in _shuffled(frames, self.minibatch)
         ]

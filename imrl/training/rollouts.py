@@ -20,7 +20,7 @@ class Rollouts:
         self.features = [each.features for each in find(policy, Trunk)]  # the loss makes them anew
         self.compiled = None
         if compile:
-            keys = sorted(env.observation_spec.keys(True, True), key=str)
+            keys = env.observation_spec.keys(True, True)
             self.compiled = Compiled(
                 self._outputs, lambda: [*policy.parameters(), *policy.buffers()], compile, keys
             )
@@ -35,14 +35,31 @@ class Rollouts:
     @torch.no_grad()
     def take(self, steps: int) -> TensorDictBase:
         """The next `steps` steps of each environment, as `[B, T]`."""
-        taken = []
         with set_exploration_type(ExplorationType.RANDOM), execution_mode(False):
-            for _ in range(steps):
-                if self.compiled is None:
-                    self.now = self._act(self.now)
-                else:
-                    for key, value in self.compiled(self.now).items():
-                        self.now.set(key, value)
-                step, self.now = self.env.step_and_maybe_reset(self.now)
-                taken.append(step)
-        return TensorDict.stack(taken, 1).refine_names(None, "time")
+            batch = self._on_dicts(self.compiled, steps) if self.compiled else self._plainly(steps)
+        return batch.refine_names(None, "time")
+
+    def _plainly(self, steps: int) -> TensorDictBase:
+        taken = []
+        for _ in range(steps):
+            step, self.now = self.env.step_and_maybe_reset(self._act(self.now))
+            taken.append(step)
+        return TensorDict.stack(taken, 1)
+
+    def _on_dicts(self, policy: Compiled, steps: int) -> TensorDictBase:
+        """Beside a graph, making a TensorDict would be much of a step's work."""
+        env, now, taken, outcomes = self.env, dict(self.now.items(True, True)), [], []
+        for _ in range(steps):
+            step = now | policy(self.now, now)
+            after, now = env.transition(step)
+            if env.device:
+                now = {key: value.to(env.device) for key, value in now.items()}
+            taken.append(step)
+            outcomes.append(after)
+        self.now = env.nested(now)
+        return self._stacked(taken).set("next", self._stacked(outcomes))
+
+    def _stacked(self, steps: list[dict[NestedKey, Tensor]]) -> TensorDictBase:
+        keys = [key for key in steps[0] if key[0] != "next"]
+        entries = {key: torch.stack([step[key] for step in steps], 1) for key in keys}
+        return self.env.nested(entries, len(steps))

@@ -8,8 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from imrl.backends import has_compiler
-from imrl.compiling import Compile
+from imrl.compiling import Compile, has_compiler
 from imrl.config import Config
 from imrl.envs import TaskEnv
 from imrl.modules import advance_schedules

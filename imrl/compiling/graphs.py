@@ -1,0 +1,121 @@
+"""Tracing a step, and keeping a graph for each shape of its inputs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from imrl.compiling.scripted import scripted
+from imrl.errors import ImrlError
+from imrl.seeding import forked_rngs
+
+# `True` makes native code. `"trace"` replays the operators as they are.
+Compile = bool | Literal["trace"]
+Graph = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+def has_compiler() -> bool:
+    """Whether Inductor can build C++ here. It keeps the trial's result with its graphs."""
+    from torch._inductor import codecache, exc
+
+    try:
+        codecache.CppCodeCache.load("#include <omp.h>\n#include <Python.h>\n")
+    except (exc.InvalidCxxCompiler, exc.CppCompileError, OSError):
+        return False
+    return True
+
+
+class Compiled:
+    """Calls like `step`, on a TensorDict and any more tensors. Each shape has a graph of its own.
+
+    A plain dict of the entries is faster to make and to read. So a call takes that, beside a
+    TensorDict that is nested `like` them.
+
+    Args:
+        state: lists every tensor, besides its arguments, that `step` reads or changes in place.
+        keys: the entries that `step` reads. By default, all of the first call's.
+    """
+
+    def __init__(
+        self,
+        step: Callable[..., Mapping[Any, Tensor]],
+        state: Callable[[], Iterable[Tensor]],
+        how: Compile = True,
+        keys: Iterable[NestedKey] = (),
+    ) -> None:
+        self.native = how != "trace"
+        if self.native and not has_compiler():
+            raise ImrlError(
+                "compiling needs a C++ compiler, OpenMP and Python's headers. Install them, name "
+                "the compiler in CXX, or leave compile at its default."
+            )
+        self.step, self.state, self.keys = step, state, sorted(keys, key=str)
+        self.graphs: dict[Any, tuple[Graph, list[Tensor], list[Any]]] = {}
+
+    def __call__(
+        self, like: TensorDictBase, entries: Mapping[NestedKey, Tensor], *more: Tensor
+    ) -> dict[Any, Tensor]:
+        self.keys = self.keys or sorted(entries, key=str)
+        inputs = [*more, *[entries[key].contiguous() for key in self.keys]]
+        shapes = like.batch_size, *[each.shape for each in more]
+        if shapes not in self.graphs:
+            self.graphs[shapes] = self._compile(like.select(*self.keys), inputs, len(more))
+        graph, state, names = self.graphs[shapes]
+        return dict(zip(names, graph(state + inputs), strict=True))
+
+    def refresh(self) -> None:
+        """Drop the graphs, if `state` now lists other tensors than they were traced with."""
+        places = [each.data_ptr() for each in dict.fromkeys(self.state())]
+        self.graphs = {
+            shape: (graph, held, names)
+            for shape, (graph, held, names) in self.graphs.items()
+            if places == [each.data_ptr() for each in held]
+        }
+
+    @torch.no_grad()
+    def _compile(self, like: TensorDictBase, inputs: list[Tensor], more: int) -> Any:
+        state, names = list(dict.fromkeys(self.state())), list[Any]()
+        # One tensor under two keys would be traced as one input.
+        inputs, held = [each.clone() for each in inputs], [each.detach() for each in state]
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            given = tensors[len(state) :]
+            entries = dict(zip(self.keys, given[more:], strict=True))
+            outputs = self.step(like.empty(recurse=True).update(entries), *given[:more])
+            names[:] = outputs
+            return list(outputs.values())
+
+        before = [each.clone() for each in held]
+        with forked_rngs():
+            try:
+                traced = _tidied(make_fx(flat)(*state, *inputs))
+            except RuntimeError as error:
+                raise ImrlError(
+                    f"this step cannot be compiled, so turn compile off: {error}"
+                ) from error
+            finally:  # tracing took a real step
+                for tensor, value in zip(held, before, strict=True):
+                    tensor.copy_(value)
+            if not self.native:
+                return scripted(traced), held, names
+            from imrl.compiling.native import native  # half a second, and 60 MB
+
+            return native(traced, held + inputs), held, names
+
+
+def _tidied(traced: fx.GraphModule) -> fx.GraphModule:
+    """Drop what changes no number, and repeats of imrl's own operators on the same arguments."""
+    graph, firsts = traced.graph, dict[Any, fx.Node]()
+    for node in graph.nodes:
+        if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            node.replace_all_uses_with(node.args[0])
+        elif getattr(node.target, "namespace", None) == "imrl":
+            node.replace_all_uses_with(firsts.setdefault((node.target, node.args), node))
+    for node in reversed(graph.nodes):
+        if getattr(node.target, "namespace", None) == "profiler":
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+    return traced
