@@ -1,6 +1,7 @@
 """Starting layouts for the compiled engine, made by MiniGrid's own generators."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import lru_cache, partial
 
 import numpy as np
@@ -29,6 +30,8 @@ class LayoutPool:
 
     def __init__(self, task: MiniGridEnv, levels: Sequence[int] | None) -> None:
         self.fixed = levels is not None
+        task = copy(task)
+        task.gen_obs = dict  # half of a reset, and never read
         # An evaluation plays the same levels at each price.
         self._generate = lru_cache(2 * FIRST_LAYOUTS)(partial(_generate, task))
         grid, facts = self._generate(0)
