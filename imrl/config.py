@@ -24,14 +24,15 @@ BASELINES = ("standard", "complete", "random")
 SETUPS = (*BASELINES, "immarl")
 MAX_ENVS = 65_536
 MAX_BATCH = 2**20
+MAX_PROCESSES = 256
 
 # Settings that do not change what a run learns.
 BOOKKEEPING = frozenset(
     "out log_every eval_every eval_episodes final_episodes checkpoint_every device compile threads "
-    "wandb wandb_project wandb_entity wandb_group wandb_tags".split()
+    "env_processes wandb wandb_project wandb_entity wandb_group wandb_tags".split()
 )
 # Those that a resumed run may change, besides its length.
-MOVABLE = frozenset({"device", "compile", "threads", "wandb"})
+MOVABLE = frozenset({"device", "compile", "threads", "env_processes", "wandb"})
 
 PAPER = {
     "encoder": "cnn",
@@ -188,6 +189,10 @@ class Config(BaseModel):
     Others of 40,000 or more are traced. Your own setup or critic is neither."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """PyTorch's threads. More than one helps only with the CNN or wide layers."""
+    env_processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] = 1
+    """Processes that step Gymnasium environments with no vector form. Raise it, up to your cores,
+    if a step takes 5 microseconds or more. Each is a fork, with its own copy of anything that the
+    environments share."""
 
     wandb: Literal["offline", "online", "disabled"] | None = None
     """The W&B mode. By default WANDB_MODE, or else offline. Only `online` uploads."""
@@ -204,6 +209,11 @@ class Config(BaseModel):
     def batch(self) -> int:
         """Frames collected between updates."""
         return self.num_envs * self.steps
+
+    @property
+    def cores(self) -> int:
+        """The most that a run keeps busy."""
+        return max(self.threads, self.env_processes)
 
     @property
     def setup_name(self) -> str:

@@ -61,6 +61,8 @@ class InTurnEngine(_GymnasiumEngine):
     give `reset` options that the user never gave.
     """
 
+    own = slice(None)  # the environments that this process steps and shows
+
     def __init__(self, envs: list[gymnasium.Env]) -> None:
         first = envs[0]
         super().__init__(len(envs), first.observation_space, first.action_space)
@@ -74,18 +76,19 @@ class InTurnEngine(_GymnasiumEngine):
         if fresh:
             for generator in self.generators:
                 reseed(generator, int(self.rng.integers(2**63)))
-        envs, seen, told = self.envs, self.seen, self.told
+        envs, seen, told, own = self.envs, self.seen, self.told, range(self.count)[self.own]
         for at, seed in zip(which.tolist(), self._seeds(len(which), fresh=fresh), strict=True):
-            seen[at], told[at] = envs[at].reset(seed=seed)
+            if at in own:
+                seen[at], told[at] = envs[at].reset(seed=seed)
 
     def step(self, actions: Array) -> Outcome:
         each = self.envs, self.actions.decoded(actions), self.idle.tolist(), self.seen, self.told
+        own = self.own
         outcomes = [
             (seen, 0.0, False, False, told) if idle else env.step(action)
-            for env, action, idle, seen, told in zip(*each, strict=True)
+            for env, action, idle, seen, told in zip(*[x[own] for x in each], strict=True)
         ]
-        seen, rewards, terminated, truncated, told = zip(*outcomes, strict=True)
-        self.seen, self.told = list(seen), list(told)
+        self.seen[own], rewards, terminated, truncated, self.told[own] = zip(*outcomes, strict=True)
         numbers = [
             reward if isinstance(reward, _NUMBERS) else _number(reward) for reward in rewards
         ]
@@ -96,13 +99,13 @@ class InTurnEngine(_GymnasiumEngine):
         )
 
     def look(self) -> Any:
-        return _tensors(_stacked(self.seen, self.space), self.space)
+        return _tensors(_stacked(self.seen[self.own], self.space), self.space)
 
     def infos(self) -> Sequence[Any]:
-        return [info or {} for info in self.told]
+        return [info or {} for info in self.told[self.own]]
 
     def close(self) -> None:
-        for env in self.envs:
+        for env in self.envs[self.own]:
             env.close()
 
     def _seeds(self, count: int, *, fresh: bool) -> Sequence[int | None]:

@@ -16,12 +16,13 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase, SerialEnv
 
-from imrl.config import MAX_ENVS
+from imrl.config import MAX_ENVS, MAX_PROCESSES, whole
 from imrl.envs import random_play
 from imrl.envs.batched import TaskEnv
 from imrl.envs.classic import VECTOR_FORMS
 from imrl.envs.copying import copied, require_apart
 from imrl.envs.engine import Engine, guarded
+from imrl.envs.forked import ForkedEngine
 from imrl.envs.grid.engines import CompiledEngine, MiniGridEngine, mark_codes
 from imrl.envs.grid.tasks import Contents, contents_of, is_bare, is_compiled, is_minigrid
 from imrl.envs.gym import InTurnEngine, VectorEngine
@@ -48,6 +49,7 @@ def make_env(
     *,
     compiled: bool = True,
     usual: int = 64,
+    processes: int = 1,
 ) -> TaskEnv:
     """A batched task, with no market attached.
 
@@ -58,6 +60,7 @@ def make_env(
         seed: seeds the episodes, and whatever the environments draw as they are made.
         levels: play only the layouts of MiniGrid's `reset(seed=level)`.
         compiled: `False` steps an id's own environments, even where a faster form has its rules.
+        processes: processes, this one included, that step single Gymnasium environments.
 
     >>> make_env("MiniGrid-DoorKey-8x8-v0", num_envs=4).reset()["observation"].shape
     torch.Size([4, 7, 7, 3])
@@ -67,6 +70,7 @@ def make_env(
         raise ImrlError(f"num_envs must be an integer from 1 to {MAX_ENVS:,}, not {count!r}.")
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise ImrlError(f"seed must be an integer from 0 up, not {seed!r}.")
+    processes = whole("processes", processes, most=MAX_PROCESSES)
     changes = {"levels": _checked(levels), "compiled": None if compiled else False}
     with nullcontext() if seed is None else seeded(int(seed)):
         task, views = _opened(env_id, int(count), changes)
@@ -77,6 +81,8 @@ def make_env(
         )
     if any(form.dtype == "float64" for form in views.arrays().values()):
         views.narrow(_random_play(task).wide)
+    if processes > 1 and isinstance(views.engine, InTurnEngine):
+        views.engine = ForkedEngine(views.engine, processes)
     env = TaskEnv(task, views, partial(_random_play, task))
     env.set_seed(seed, static_seed=True)
     return env

@@ -70,8 +70,8 @@ def sweep(
 
     with ExitStack() as stack:
         if ray_address is None:
-            threads = max(config.threads for config in pending)
-            endings = local(list(pending), workers or max(1, cpu_count() // threads))
+            cores = max(config.cores for config in pending)
+            endings = local(list(pending), workers or max(1, cpu_count() // cores))
         else:
             # Before our handlers, which Ray would replace, and which could not cut its wait short.
             stack.enter_context(cluster(ray_address, root_of(configs[0]), list(pending)))

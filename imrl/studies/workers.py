@@ -130,7 +130,7 @@ def cluster(address: str, root: Path, configs: list[Config]) -> Iterator[None]:
 
 
 def _needs(config: Config) -> dict[str, int]:
-    return {"num_cpus": config.threads, "num_gpus": int(config.device != "cpu")}
+    return {"num_cpus": config.cores, "num_gpus": int(config.device != "cpu")}
 
 
 def _ray_task(config: Config, environ: dict[str, str]) -> str | None:

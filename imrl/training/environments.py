@@ -26,7 +26,12 @@ TRUST = "If you trust it, pass --allow-import, or allow_import=True to load or t
 
 
 def open_env(
-    config: Config, source: Any, num_envs: int | None, seed: int, scales: Sequence[float] = ()
+    config: Config,
+    source: Any,
+    num_envs: int | None,
+    seed: int,
+    scales: Sequence[float] = (),
+    processes: int = 1,
 ) -> TaskEnv:
     """`source` on the device of `config`, with the state only if `config` has a use for it.
 
@@ -36,7 +41,7 @@ def open_env(
     if on_gpu and (torch.device(config.device).index or 0) >= torch.cuda.device_count():
         raise ImrlError(f"PyTorch finds no device {config.device!r}. Use the device 'cpu'.")
     with forked_rngs():
-        env = make_env(source, num_envs, seed, usual=DEFAULTS.num_envs)
+        env = make_env(source, num_envs, seed, usual=DEFAULTS.num_envs, processes=processes)
     env.known_scales = Scales(*scales) if scales else None
     env.task.measured["scalable"] = _is_scalable(env)
     if config.setup == "standard" and critic_input(config, env) != env.task.state_key:
@@ -44,7 +49,9 @@ def open_env(
     return env.to(config.device) if on_gpu else env
 
 
-def evaluation_env(config: Config, source: Any, episodes: int, seed: int) -> TaskEnv:
+def evaluation_env(
+    config: Config, source: Any, episodes: int, seed: int, processes: int = 1
+) -> TaskEnv:
     """`source`, in a batch that suits `episodes` if it can take any size, or else of `num_envs`."""
     if not (isinstance(source, TaskEnv) and "scalable" in source.task.measured):
         source = open_env(config, source, None, seed)
@@ -54,7 +61,7 @@ def evaluation_env(config: Config, source: Any, episodes: int, seed: int) -> Tas
         numbers = sum(spec.shape[1:].numel() for spec in source.observation_spec.values(True, True))
         most = min(MOST_ENVS, max(count, MOST_NUMBERS // numbers))
         count = math.ceil(episodes / math.ceil(episodes / most))
-    return open_env(config, source.task, count, seed)
+    return open_env(config, source.task, count, seed, processes=processes)
 
 
 def _is_scalable(env: TaskEnv) -> bool:

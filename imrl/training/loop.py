@@ -142,7 +142,8 @@ class Loop:
         with self.stop.at_once():
             if episodes not in self.held_out:
                 self.opened.close()
-                env = evaluation_env(self.config, self.trainer.env, episodes, held_out(seed))
+                config, source = self.config, self.trainer.env
+                env = evaluation_env(config, source, episodes, held_out(seed), config.env_processes)
                 self.held_out = {episodes: self.opened.enter_context(closing(env))}
             with staged(self._as_run(None), self.held_out[episodes], episodes, seed) as stage:
                 yield Demand(stage)

@@ -51,8 +51,8 @@ def train(
         setup: the setting of that name, or a function from `(config, env)` to a policy.
         critic: a TensorDict module, or a function from `(config, env, policy)` to one.
         resume: the folder of a run to go on with. Give it again the `env`, `setup` and `critic`
-            that were objects. Of the settings, only `frames`, `device`, `threads`, `compile` and
-            `wandb` may be given.
+            that were objects. Of the settings, only `frames`, `device`, `threads`, `env_processes`,
+            `compile` and `wandb` may be given.
         allow_import: let a resumed run import the setup and environment that its folder names.
         progress: show a progress bar on stderr.
         callback: gets each row of metrics. If it returns True the run ends there, saved and
@@ -186,7 +186,8 @@ def _opened(
         if (num_envs or 0) > MOST_ENVS:  # so many may be too large or too slow to make
             with closing(open_env(config, source, None, config.seed)) as few:
                 require_room(config, few)
-        with forked_rngs(), closing(open_env(config, source, num_envs, config.seed, scales)) as env:
+        env = open_env(config, source, num_envs, config.seed, scales, config.env_processes)
+        with forked_rngs(), closing(env):
             require_room(config.replace(num_envs=env.engine.count), env)
             yield env
     finally:

@@ -32,7 +32,8 @@ def nine_sensors():
 def trainer(**settings):
     """Collection and updates, which is what a run's `frames_per_second` counts."""
     config = imrl.Config(**settings)
-    learner = Trainer(config, open_env(config, config.env, config.num_envs, 0))
+    forked = {"processes": config.env_processes} if "env_processes" in settings else {}
+    learner = Trainer(config, open_env(config, config.env, config.num_envs, 0, **forked))
 
     def advance():
         torch.set_num_threads(config.threads)

@@ -83,22 +83,32 @@ def launch(args):
 
 
 def single(args):
-    """An environment with no vector form, on two cores."""
+    """An environment with no vector form, on two cores. Ours are by setup and `env_processes`."""
     vectors = {"Dummy": {}, "Dummy, 2 threads": {"threads": 2}, "Subproc": {"subprocesses": True}}
     setups = ("standard", "immarl")
-    header("1,000 frames/s", *setups, *vectors, *(f"{setup} / the best peer" for setup in setups))
+    ways = {
+        f"{setup}, {count}": {"setup": setup, "env_processes": count}
+        for setup in setups
+        for count in (1, 2)
+    }
+    header("1,000 frames/s", *ways, *vectors, *(f"The best {setup} / peer" for setup in setups))
     with worker(cores=2) as mine:
         for task in ("Pendulum", "Maintenance", "Doors"):
             env = "ours:pendulum" if task == "Pendulum" else f"imrl.tasks:{task}"
             with worker(cores=2) as theirs:
                 ours = partial(mine, RATE, learner="ours.trainer", env=env, **schedule(args))
                 peer = partial(theirs, RATE, learner="peers.on_single", task=task, **schedule(args))
-                measures = {setup: partial(ours, setup=setup) for setup in setups}
+                measures = {name: partial(ours, **options) for name, options in ways.items()}
                 measures |= {name: partial(peer, **options) for name, options in vectors.items()}
                 results = interleaved(args.repeats, measures)
-            best = max(map(results.get, vectors), key=lambda all: median(x["rate"] for x in all))
-            against = (ratios(results[setup], best) for setup in setups)
+            sides = [(f"{setup}, 1", f"{setup}, 2") for setup in setups]
+            *fastest, best = (_fastest(results, names) for names in (*sides, vectors))
+            against = (ratios(each, best) for each in fastest)
             row(task, *map(thousands, results.values()), *against)
+
+
+def _fastest(results, names):
+    return max(map(results.get, names), key=lambda rates: median(x["rate"] for x in rates))
 
 
 def features(args):

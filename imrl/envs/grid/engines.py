@@ -129,11 +129,11 @@ class MiniGridEngine(InTurnEngine):
         return outcome
 
     def _encode(self, which: np.ndarray) -> None:
-        for at in which.tolist():
+        for at in filter(range(self.count)[self.own].__contains__, which.tolist()):
             self.grids[at] = encode_state(world(self.tasks[at]))
 
     def look(self) -> Any:
-        seen = self._added(super().look(), torch.from_numpy(self.grids))
+        seen = self._added(super().look(), torch.from_numpy(self.grids[self.own]))
         if not self.codes:  # on MiniGrid, bytes would be read as codes
             for key in seen.keys() & {"observation", "image"}:
                 seen[key] = seen[key].short() if seen[key].dtype is torch.uint8 else seen[key]
