@@ -23,6 +23,7 @@ def tiny():
         "num_envs": 8,
         "steps": 16,
         "minibatch": 64,
+        "epochs": 1,
         "frames": 1024,
         "log_every": 384,
         "eval_every": 512,
@@ -37,3 +38,9 @@ def tiny():
 def short_frontier(monkeypatch):
     """A run ends by playing its frontier, which takes a tiny one longer than its training."""
     monkeypatch.setattr("imrl.training.evaluation.POINTS", 1)
+
+
+@pytest.fixture
+def short_play(monkeypatch):
+    """A task is measured by random play, which takes seconds through PettingZoo."""
+    monkeypatch.setattr("imrl.envs.random_play.STEPS", 16)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import imrl
 
@@ -24,3 +25,11 @@ def slow(config, env):
     policy = imrl.make_policy(config, env)
     policy.register_forward_hook(lambda *_: time.sleep(0.15))
     return policy
+
+
+def together(config, env):
+    """The default policy, once two runs of the study have got this far."""
+    Path(config.out, "begun").touch()
+    while len(list(Path(config.out).parent.glob("*/begun"))) < 2:
+        time.sleep(0.02)
+    return imrl.make_policy(config, env)

@@ -129,7 +129,7 @@ def raw(view):
     ],
 )
 @pytest.mark.parametrize("kind", ["traced", "greedy", "eager"])
-def test_it_buys_and_acts_as_the_policy_does(source, settings, kind, runs, monkeypatch):
+def test_it_buys_and_acts_as_the_policy_does(source, settings, kind, runs, short_play, monkeypatch):
     run, greedy = runs(source, settings), kind == "greedy"
     if kind == "eager":
         monkeypatch.setattr("imrl.training.agent.is_traceable", lambda policy: False)

@@ -42,7 +42,7 @@ def traced_only(monkeypatch):
         (own_tasks.cartpole, {"recurrent": True, "setup": "random", "steps": 2, "minibatch": 8}),
     ],
 )
-def test_the_graphs_take_the_steps_of_the_modules(traced_only, task, settings):
+def test_the_graphs_take_the_steps_of_the_modules(traced_only, short_play, task, settings):
     weights, moved = [], []
     for compile in (False, True, None):  # the last is traced, as the run is short
         config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)
@@ -72,7 +72,7 @@ def test_the_graphs_take_the_steps_of_the_modules(traced_only, task, settings):
         (imrl.Task(own_tasks.coin, observation=lambda x: x, state=lambda x: x), {}),
     ],
 )
-def test_a_graph_collects_the_batches_that_the_modules_do(task, settings):
+def test_a_graph_collects_the_batches_that_the_modules_do(short_play, task, settings):
     batches = []
     for compile in (False, None):
         config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)

@@ -92,7 +92,7 @@ def policy_for(name):
     ("source", "carried_by"),
     [*product(["coin", "two_explorers", "relay_team"], ["carry", "primers"]), ("coin", "nothing")],
 )
-def test_a_level_lasts_an_episode(source, carried_by):
+def test_a_level_lasts_an_episode(source, carried_by, short_play):
     env = imrl.make_env(f"own_tasks:{source}", 16, 0)
     policy, sets = policy_for(source), env.sets
     collector = Collector(

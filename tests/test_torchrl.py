@@ -196,21 +196,21 @@ class NoWaiting(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_neither_the_estimate_nor_a_step_copies_to_the_host(kind):
+def test_no_step_of_an_update_copies_to_the_host(kind):
     loss, batch = pipeline(kind)
-    update = imrl.PPOUpdate(loss)
+    update, frames = imrl.PPOUpdate(loss), loss.value_estimator(batch).select(*loss.in_keys)
     with NoWaiting():
-        frames = loss.value_estimator(batch).select(*loss.in_keys)
         for minibatch in imrl.minibatches(frames, 32, sequences=loss.recurrent):
             update.step(minibatch)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_policy_and_the_loss_make_every_tensor_on_their_own_device(kind):
+def test_the_policy_the_estimate_and_the_loss_stay_on_their_own_device(kind):
     loss, batch = pipeline(kind)
     loss, batch = loss.to("meta"), batch.to("meta")  # which mixes with no other, and has no values
     assert loss.actor_network(batch[:, 0].exclude("next"))[loss.sets[0].action].is_meta
-    assert total(loss(loss.value_estimator(batch))).is_meta
+    with NoWaiting():
+        assert total(loss(loss.value_estimator(batch))).is_meta
 
 
 @pytest.mark.parametrize("kind", ["default", "recurrent"])

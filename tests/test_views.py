@@ -234,7 +234,7 @@ def test_minigrids_scales_are_measured_too():
         showing(Tuple([Discrete(2), MultiDiscrete([2, 3])]), lambda self: (0, [1, 2])),
     ],
 )
-def test_a_blank_environment_has_the_same_shapes_and_cannot_be_played(task):
+def test_a_blank_environment_has_the_same_shapes_and_cannot_be_played(task, short_play):
     env = make_env(task, 3)
     blank = blank_env(json.loads(json.dumps(env.describe(), allow_nan=False)))
     for name in "specs sets learners objects prices on_grid actions action_shape scales".split():

@@ -120,7 +120,7 @@ def test_a_budget_sets_the_price_and_a_run_keeps_its_own(caller, tmp_path):
         (Coin, "standard", [], 0),
     ],
 )
-def test_each_sensor_and_learner_has_a_row(env, setup, rows, worths, tmp_path):
+def test_each_sensor_and_learner_has_a_row(env, setup, rows, worths, short_play, tmp_path):
     run = imrl.train(env=env, setup=setup, **BRIEF, out=tmp_path)
     figure = imrl.watch(run, episodes=2).timeline
     assert [each.get_text() for each in figure.axes[1].get_yticklabels()] == rows
