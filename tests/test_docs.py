@@ -210,7 +210,7 @@ def test_the_teachers_advice_is_a_shortest_path():
 
 
 def test_the_dqn_recipe_learns_when_to_buy(monkeypatch):
-    means = recipe("dqn.py", monkeypatch)["means"]
+    means = recipe("dqn.py", monkeypatch, "300000")["means"]
     assert means["return"] > 0.95 and 0 < means["eq"] < 0.5
 
 

@@ -17,6 +17,7 @@ from imrl.training.checkpoint import read_checkpoint
 from imrl.training.folder import RunFolder, read_json
 from imrl.training.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("short_frontier")
 FIXTURES = Path(__file__).parent / "fixtures"
 RIGHT = "minigrid paper standard vectors categories kept gru budget team explorers sensor reals own"
 MISREAD = {

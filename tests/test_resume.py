@@ -22,6 +22,8 @@ from imrl.training.folder import RunFolder
 from imrl.training.signals import Stop
 from imrl.training.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("short_frontier")
+
 
 def outcome(folder):
     """A run's weights, rows and summary, timings aside."""

@@ -24,6 +24,8 @@ from imrl.training import loop
 from imrl.training.folder import RunFolder, read_json
 from imrl.training.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("short_frontier")
+
 
 @pytest.fixture
 def rarely_saved(tiny, tmp_path):

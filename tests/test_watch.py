@@ -14,6 +14,7 @@ import imrl
 from imrl.cli import main
 from imrl.tasks import diagnosis
 
+pytestmark = pytest.mark.usefixtures("short_frontier")
 BRIEF = {"num_envs": 4, "steps": 4, "frames": 16, "final_episodes": 2, "eval_episodes": 2}
 
 
