@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, fx
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from imrl.compiling.scripted import scripted
@@ -91,7 +93,9 @@ class Compiled:
         before = [each.clone() for each in held]
         with forked_rngs():
             try:
-                traced = _tidied(make_fx(flat)(*state, *inputs))
+                # With no mode to find, `make_fx` makes one for each tensor whose shape it notes.
+                with tracing(TracingContext(FakeTensorMode(allow_fallback_kernels=True))):
+                    traced = _tidied(make_fx(flat)(*state, *inputs))
             except RuntimeError as error:
                 raise ImrlError(
                     f"this step cannot be compiled, so turn compile off: {error}"

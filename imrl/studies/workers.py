@@ -31,6 +31,7 @@ PATIENCE = 60  # seconds for a Ray worker to let go of its run
 
 def run_one(config: Config, patience: float = 0) -> str | None:
     """Start or resume one run of a study. Returns its error, if any."""
+    gc.set_threshold(100_000)  # as the command does
     from imrl.training.train import train
 
     folder = RunFolder(str(config.out))
