@@ -42,5 +42,5 @@ def short_frontier(monkeypatch):
 
 @pytest.fixture
 def short_play(monkeypatch):
-    """A task is measured by random play, which takes seconds through PettingZoo."""
+    """A task is measured by random play, which can take a tiny run longer than its training."""
     monkeypatch.setattr("imrl.envs.random_play.STEPS", 16)

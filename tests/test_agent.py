@@ -129,7 +129,8 @@ def raw(view):
     ],
 )
 @pytest.mark.parametrize("kind", ["traced", "greedy", "eager"])
-def test_it_buys_and_acts_as_the_policy_does(source, settings, kind, runs, short_play, monkeypatch):
+@pytest.mark.usefixtures("short_frontier", "short_play")
+def test_it_buys_and_acts_as_the_policy_does(source, settings, kind, runs, monkeypatch):
     run, greedy = runs(source, settings), kind == "greedy"
     if kind == "eager":
         monkeypatch.setattr("imrl.training.agent.is_traceable", lambda policy: False)

@@ -11,6 +11,8 @@ from imrl import ImrlError
 from imrl.training.environments import evaluation_env
 from imrl.training.folder import RunFolder, read_json
 
+pytestmark = pytest.mark.usefixtures("short_frontier")
+
 
 def cartpole(seen=slice(0, None, 2)):
     return imrl.Task("CartPole-v1", observation=lambda x: x[:, seen], state=lambda x: x)

@@ -13,6 +13,8 @@ import imrl
 from imrl import ImrlError, tasks
 from imrl.modules.base import find
 
+pytestmark = pytest.mark.usefixtures("short_frontier")
+
 
 def coin(config, env, rate):
     return imrl.make_policy(config, env, gate=imrl.RandomGate(rate))

@@ -110,7 +110,7 @@ def test_a_stopped_study_has_saved_its_runs_and_they_kept_its_wandb_mode(cluster
     assert list(folder.path.glob("wandb/offline-run-*"))
 
 
-def test_a_study_survives_the_loss_of_a_node(cluster, tiny, tmp_path):
+def test_a_study_survives_the_loss_of_a_node(cluster, tiny, short_frontier, tmp_path):
     (address, node), env = cluster, tiny.pop("env")
     tiny |= {"frames": 128 * 80, "eval_every": 10**6}
     folders = [RunFolder(tmp_path / env / "a" / f"seed-{seed}") for seed in range(2)]

@@ -22,7 +22,7 @@ from imrl.training.folder import RunFolder
 from imrl.training.signals import Stop
 from imrl.training.trainer import Trainer
 
-pytestmark = pytest.mark.usefixtures("short_frontier")
+pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
 
 
 def outcome(folder):
@@ -101,6 +101,7 @@ def test_a_run_on_minigrid_itself_resumes(stopped):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded PyTorch")
 def test_twenty_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tmp_path):
     settings = tiny | {"frames": 128 * 160, "log_every": 128, "eval_every": 2048}
+    settings |= {"num_envs": 32, "steps": 4, "minibatch": 128}
     whole = imrl.train(**settings, out=tmp_path / "whole", progress=False)
     folder, rng = RunFolder(tmp_path / "killed"), random.Random(0)
     folder.write_config(whole.config)

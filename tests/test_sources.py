@@ -73,7 +73,7 @@ def test_an_entry_points_wrappers_and_patches_are_kept(register):
     ],
 )
 @pytest.mark.parametrize("by_id", [True, False])
-def test_the_learner_sees_what_minigrids_wrappers_give(wrap, codes, by_id, register):
+def test_the_learner_sees_what_minigrids_wrappers_give(wrap, codes, by_id, register, short_play):
     own = wrap(EmptyEnv(size=5))
     env = make_env(register(lambda: wrap(EmptyEnv(size=5))) if by_id else own, 2)
     step, seen = env.reset(), own.reset()[0]

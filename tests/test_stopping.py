@@ -24,7 +24,7 @@ from imrl.training import loop
 from imrl.training.folder import RunFolder, read_json
 from imrl.training.trainer import Trainer
 
-pytestmark = pytest.mark.usefixtures("short_frontier")
+pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def test_unshared_learners_have_weights_of_their_own():
     assert len(list(apart.parameters())) == 3 * len(list(shared.parameters()))
 
 
-def test_a_learner_that_has_finished_earns_pays_and_teaches_nothing():
+def test_a_learner_that_has_finished_earns_pays_and_teaches_nothing(short_play):
     config = Config(fixed_price=0.25, spread=False)
     env = make_env(own_tasks.relay_team, 2, 0)
     check_env_specs(env)

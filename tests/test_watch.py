@@ -14,7 +14,7 @@ import imrl
 from imrl.cli import main
 from imrl.tasks import diagnosis
 
-pytestmark = pytest.mark.usefixtures("short_frontier")
+pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
 BRIEF = {"num_envs": 4, "steps": 4, "frames": 16, "final_episodes": 2, "eval_episodes": 2}
 
 
@@ -121,7 +121,7 @@ def test_a_budget_sets_the_price_and_a_run_keeps_its_own(caller, tmp_path):
         (Coin, "standard", [], 0),
     ],
 )
-def test_each_sensor_and_learner_has_a_row(env, setup, rows, worths, short_play, tmp_path):
+def test_each_sensor_and_learner_has_a_row(env, setup, rows, worths, tmp_path):
     run = imrl.train(env=env, setup=setup, **BRIEF, out=tmp_path)
     figure = imrl.watch(run, episodes=2).timeline
     assert [each.get_text() for each in figure.axes[1].get_yticklabels()] == rows
