@@ -205,6 +205,18 @@ def test_new_layouts_keep_coming_and_a_full_reset_reuses_none(monkeypatch):
     assert len(anew) == 64 and not anew & (first | later)
 
 
+def test_only_the_first_layouts_are_kept_for_a_seed_that_comes_again(monkeypatch):
+    monkeypatch.setattr(layouts, "FIRST_LAYOUTS", 8)
+    generate, levels = layouts._generate, []
+    monkeypatch.setattr(layouts, "_generate", lambda *a: levels.append(a[1]) or generate(*a))
+    env = make_env("MiniGrid-DoorKey-8x8-v0", 12)
+    for _ in range(2):
+        levels.clear()
+        env.set_seed(3)
+        env.reset()
+    assert len(levels) == 4
+
+
 def test_a_seed_repeats_an_env_that_has_been_used():
     env, rollouts = make_env("MiniGrid-Dynamic-Obstacles-6x6-v0", 4), []
     for _ in range(2):

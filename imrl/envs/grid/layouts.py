@@ -32,8 +32,10 @@ class LayoutPool:
         self.fixed = levels is not None
         task = copy(task)
         task.gen_obs = dict  # half of a reset, and never read
-        # An evaluation plays the same levels at each price.
-        self._generate = lru_cache(2 * FIRST_LAYOUTS)(partial(_generate, task))
+        self._generate = partial(_generate, task)
+        # An evaluation plays the same first levels at each price. Later ones are not kept, as a
+        # trickle of small lasting arrays would break up the heap that a run's batches reuse.
+        self._remembered = lru_cache(2 * FIRST_LAYOUTS)(self._generate)
         grid, facts = self._generate(0)
         size = POOL_SIZE if levels is None else len(levels)
         self.grids = np.zeros((size, *grid.shape), np.uint8)
@@ -60,7 +62,8 @@ class LayoutPool:
         due = 0 if self.fixed else len(which) if fresh else self.frames // FRAMES_PER_LAYOUT
         for i in which[:due]:
             slot = self.made % POOL_SIZE
-            grids[i], facts[i] = self._generate(draw_level(None, rng))
+            generate = self._remembered if self.made < FIRST_LAYOUTS else self._generate
+            grids[i], facts[i] = generate(draw_level(None, rng))
             self.grids[slot], self.facts[slot] = grids[i], facts[i]
             self.made += 1
             self.frames = max(0, self.frames - FRAMES_PER_LAYOUT)
