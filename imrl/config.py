@@ -184,7 +184,7 @@ class Config(BaseModel):
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
     """Where the networks run: cpu, cuda or cuda:N. A GPU is for large networks."""
     compile: bool | None = None
-    """Compile training, which is fastest after half a minute's wait on a new task. By default on
+    """Compile training, which is fastest after up to a minute's wait on a new task. By default on
     a CPU, runs of a million frames or more are compiled, if they have a C++ compiler and no GRU.
     Others of 40,000 or more are traced. Your own setup or critic is neither."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
