@@ -330,13 +330,12 @@ def test_an_environment_that_draws_from_numpys_stream_is_paired_in_an_audit():
     ],
 )
 def test_the_commands_take_a_users_task(env, flags, short_play, capsys):
-    flags = f"--frames 32 --num-envs 2 --steps 8 --final-episodes 2 {flags}".split()
+    flags = f"--num-envs 2 --steps 8 --final-episodes 2 --out study {flags}".split()
+    assert (
+        main(["sweep", "--envs", env, "--setups", "standard", "immarl", "--frames", "32", *flags])
+        == 0
+    )
     folder = f"study/{env.replace(':', '%3A')}/immarl/seed-0"
-    assert main(["train", "--env", env, "--setup", "standard", "--out", "study/a", *flags]) == 0
-    first = ["sweep", "--envs", env, "--setups", "immarl", "--out", "study"]
-    if "team" in env:  # whose random play would take a sweep's worker seconds
-        first = ["train", "--env", env, "--out", folder]
-    assert main([*first, *flags]) == 0
     assert main(["eval", folder]) == 1 and "--allow-import" in capsys.readouterr().err
     assert main(["train", "--resume", folder, "--frames", "64", "--allow-import"]) == 0
     assert main(["eval", folder, "--allow-import", "--episodes", "3", "--audit"]) == 0
