@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import own_tasks
 import pytest
@@ -13,6 +14,7 @@ from tensordict import TensorDict
 import imrl
 from imrl import compiling, tasks
 from imrl.compiling import native
+from imrl.nn import bag
 from imrl.objectives.update import NonFiniteLoss
 from imrl.training.trainer import Trainer
 
@@ -81,6 +83,27 @@ def test_a_graph_collects_the_batches_that_the_modules_do(short_play, task, sett
     torch.testing.assert_close(*batches, atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("steps", [(), (3,)])
+def test_a_batchs_grids_are_scanned_once_for_all_of_its_minibatches(monkeypatch, steps):
+    env = imrl.make_env("MiniGrid-DoorKey-5x5-v0", 12, 0)
+    encoder = imrl.nn.GridEncoder((6, 5, 3), env.objects, centred=True)
+    compiled = compiling.Compiled(
+        lambda given, at: {"sums": encoder(given["state"].index_select(0, at))},
+        lambda: [encoder.weight, encoder.kind_of],
+        "trace",
+    )
+    scan = mock.Mock(wraps=bag._scan)
+    monkeypatch.setattr(bag, "_scan", scan)
+    for _ in range(2):  # the first batch is traced too
+        batch = env.rollout(3, break_when_any_done=False).reshape(-1, *steps).select("state")
+        expected = encoder(batch["state"]).detach()
+        scan.reset_mock()
+        step = compiled.on(batch, dict(batch.items()))
+        for at in torch.randperm(len(batch)).chunk(4):
+            torch.testing.assert_close(step(at)["sums"], expected[at])
+    assert scan.call_count == 1
+
+
 def test_a_product_of_any_shape_is_the_matrix_product():
     for rows, inner, columns in torch.randint(1, 18, (200, 3)).tolist():
         left, right = torch.randn(rows, inner), torch.randn(columns, inner).T
@@ -102,7 +125,7 @@ def test_native_code_reads_views_changes_its_state_draws_anew_and_gives_away_its
     ours, theirs = torch.zeros(()), torch.zeros(())
     compiled = compiling.Compiled(lambda given: step(given, ours), lambda: [ours])
     cases = [TensorDict(x=torch.randn(7, 9), weight=torch.randn(9, 5)) for _ in range(2)]
-    found = [compiled(each, dict(each.items())) for each in cases]
+    found = [compiled.on(each, dict(each.items()))() for each in cases]
     first, second = (each.pop("coins") for each in found)
     assert first.mean(0).tolist() == pytest.approx([0, 0.3, 1], abs=0.01)
     assert not torch.equal(first, second)

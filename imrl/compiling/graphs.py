@@ -1,7 +1,7 @@
 """Tracing a step, and keeping a graph for each shape of its inputs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -10,13 +10,20 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from imrl.compiling.scans import Scans, lifted_scans
 from imrl.compiling.scripted import scripted
 from imrl.errors import ImrlError
 from imrl.seeding import forked_rngs
 
 # `True` makes native code. `"trace"` replays the operators as they are.
 Compile = bool | Literal["trace"]
-Graph = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+class _Graph(NamedTuple):
+    run: Callable[[list[Tensor]], Sequence[Tensor]]  # on the state, the arguments and the scans
+    state: list[Tensor]
+    names: list[Any]  # of the outputs
+    scans: Scans
 
 
 def has_compiler() -> bool:
@@ -31,9 +38,9 @@ def has_compiler() -> bool:
 
 
 class Compiled:
-    """Calls like `step`, on a TensorDict and any more tensors. Each shape has a graph of its own.
+    """Runs `step`, on a TensorDict and any more tensors. Each shape has a graph of its own.
 
-    A plain dict of the entries is faster to make and to read. So a call takes that, beside a
+    A plain dict of the entries is faster to make and to read. So `on` takes that, beside a
     TensorDict that is nested `like` them.
 
     Args:
@@ -55,31 +62,40 @@ class Compiled:
                 "the compiler in CXX, or leave compile at its default."
             )
         self.step, self.state, self.keys = step, state, sorted(keys, key=str)
-        self.graphs: dict[Any, tuple[Graph, list[Tensor], list[Any]]] = {}
+        self.graphs: dict[Any, _Graph] = {}
 
-    def __call__(
-        self, like: TensorDictBase, entries: Mapping[NestedKey, Tensor], *more: Tensor
-    ) -> dict[Any, Tensor]:
+    def on(
+        self, like: TensorDictBase, entries: Mapping[NestedKey, Tensor]
+    ) -> Callable[..., dict[Any, Tensor]]:
+        """`step` on these entries, which must not change, as a function of any more tensors."""
         self.keys = self.keys or sorted(entries, key=str)
-        inputs = [*more, *[entries[key].contiguous() for key in self.keys]]
-        shapes = like.batch_size, *[each.shape for each in more]
-        if shapes not in self.graphs:
-            self.graphs[shapes] = self._compile(like.select(*self.keys), inputs, len(more))
-        graph, state, names = self.graphs[shapes]
-        return dict(zip(names, graph(state + inputs), strict=True))
+        given, scanned = [entries[key].contiguous() for key in self.keys], {}
+
+        def call(*more: Tensor) -> dict[Any, Tensor]:
+            shapes = like.batch_size, *[each.shape for each in more]
+            if shapes not in self.graphs:
+                self.graphs[shapes] = self._compile(like.select(*self.keys), [*more, *given])
+            graph, state, names, scans = self.graphs[shapes]
+            inputs = [*state, *more, *given]
+            if shapes not in scanned:
+                scanned[shapes] = scans(inputs)
+            return dict(zip(names, graph(inputs + scanned[shapes]), strict=True))
+
+        return call
 
     def refresh(self) -> None:
         """Drop the graphs, if `state` now lists other tensors than they were traced with."""
         places = [each.data_ptr() for each in dict.fromkeys(self.state())]
         self.graphs = {
-            shape: (graph, held, names)
-            for shape, (graph, held, names) in self.graphs.items()
-            if places == [each.data_ptr() for each in held]
+            shapes: graph
+            for shapes, graph in self.graphs.items()
+            if places == [each.data_ptr() for each in graph.state]
         }
 
     @torch.no_grad()
-    def _compile(self, like: TensorDictBase, inputs: list[Tensor], more: int) -> Any:
+    def _compile(self, like: TensorDictBase, inputs: list[Tensor]) -> _Graph:
         state, names = list(dict.fromkeys(self.state())), list[Any]()
+        more = len(inputs) - len(self.keys)
         # One tensor under two keys would be traced as one input.
         inputs, held = [each.clone() for each in inputs], [each.detach() for each in state]
 
@@ -103,11 +119,12 @@ class Compiled:
             finally:  # tracing took a real step
                 for tensor, value in zip(held, before, strict=True):
                     tensor.copy_(value)
+            scans = lifted_scans(traced.graph, len(held) + more)
             if not self.native:
-                return scripted(traced), held, names
+                return _Graph(scripted(traced), held, names, scans)
             from imrl.compiling.native import native  # half a second, and 60 MB
 
-            return native(traced, held + inputs), held, names
+            return _Graph(native(traced, held + inputs + scans(held + inputs)), held, names, scans)
 
 
 def _tidied(traced: fx.GraphModule) -> fx.GraphModule:

@@ -5,10 +5,13 @@ views at each call. For small networks, that takes a quarter as long as the kern
 """
 
 import ast
+import re
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from imrl.nn.bag import KERNELS
 
 _LAYOUT = {"empty_strided_cpu", "reinterpret_tensor", "torch"}  # all that such a statement calls
 
@@ -17,8 +20,10 @@ def with_lasting_scratch(module: ModuleType) -> Callable[[list[Any]], Any]:
     """The `call` of Inductor's `module`, less the statements that need to run only once.
 
     Those make or view a tensor that is neither an input nor an output. Results stay the caller's.
+    It also calls the kernels of imrl's operators directly.
     """
-    tree = ast.parse(Path(module.__file__ or "").read_text())
+    source = Path(module.__file__ or "").read_text()
+    tree = ast.parse(re.sub(r"torch\.ops\.imrl\.(\w+)\.default", r'kernels["\1"]', source))
     functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
     call = next(each for each in functions if each.name == "call")
     lines = [line for line in call.body if not isinstance(line, ast.Delete)]
@@ -35,7 +40,7 @@ def with_lasting_scratch(module: ModuleType) -> Callable[[list[Any]], Any]:
         else:
             call.body.append(line)
     del call.args.args[:-1]  # it was a method
-    names = dict(vars(module))
+    names: dict[str, Any] = vars(module) | {"kernels": KERNELS}
     exec(compile(ast.Module([*once, call], []), module.__file__ or "", "exec"), names)
     return names["call"]
 

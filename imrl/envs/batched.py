@@ -225,7 +225,8 @@ class TaskEnv(EnvBase):
         del following[self.sets[0].reward]
         if len(ended := done.numpy().nonzero()[0]):
             guarded(self.engine.restart, ended, fresh=False)
-            self.memory = {key: _cleared(value, done) for key, value in self.memory.items()}
+            rows = torch.as_tensor(ended, device=self.device)
+            self.memory = {key: value.index_fill(0, rows, 0) for key, value in self.memory.items()}
             following |= self._flags() if self.engine.resets_late else self._look()
             following |= self._unended() | self.memory
         return after, following

@@ -24,7 +24,7 @@ def bag(table: Tensor, grids: Tensor, kind_of: Tensor, kinds: int, centred: bool
     """
     fits = table.is_cpu and table.dtype in (torch.float32, torch.float64)
     if fits and not torch._C._are_functorch_transforms_active():
-        return _Product.apply(table, *_ROWS(grids, kind_of, kinds, centred), len(grids), False)
+        return _Product.apply(table, *ROWS(grids, kind_of, kinds, centred), len(grids), False)
     return one_hot(grids, kind_of, kinds, centred).to(table.dtype) @ table
 
 
@@ -76,9 +76,9 @@ def _scan(
     kinds: int,
     centred: bool,
     rows: np.ndarray,
-    starts: np.ndarray,
+    spans: np.ndarray,
 ) -> None:
-    """Writes the rows that `one_hot` marks, and where each grid's begin."""
+    """Writes the rows that `one_hot` marks, and where each grid's begin and end."""
     count, width, height, _ = grids.shape
     flat = grids.reshape(count, width * height * 3)
     side, edge = max(width - 1, height), int(centred)
@@ -111,7 +111,7 @@ def _scan(
         for y in range(2 * edge):
             rows[end] = (8 * side, centre)[y] + _kind(grid, width - 1, y, kind_of)
             end += np.uintp(grid[width - 1, y, 0] > EMPTY)
-        starts[i + 1] = end
+        spans[i, 0], spans[i, 1] = first, end
 
 
 @njit(inline="always")
@@ -121,45 +121,70 @@ def _kind(grid: np.ndarray, x: Any, y: Any, kind_of: np.ndarray) -> int:
 
 
 @njit(cache=True)
+def _sum_rows(sums: np.ndarray, table: np.ndarray, rows: np.ndarray, spans: np.ndarray) -> None:
+    """Takes four rows at a time, since storing a sum is slower than adding to it."""
+    for i in range(len(spans)):
+        first, end = spans[i, 0], spans[i, 1]
+        for j in range(sums.shape[1]):
+            sums[i, j] = 0
+        for at in range(first, end - 3, 4):
+            a, b, c, d = _at(rows, at), _at(rows, at + 1), _at(rows, at + 2), _at(rows, at + 3)
+            for j in range(sums.shape[1]):
+                sums[i, j] = sums[i, j] + table[a, j] + table[b, j] + table[c, j] + table[d, j]
+        for at in range(end - (end - first) % 4, end):
+            row = _at(rows, at)
+            for j in range(sums.shape[1]):
+                sums[i, j] += table[row, j]
+
+
+@njit(cache=True)
 def _add_to_rows(
-    table: np.ndarray, values: np.ndarray, rows: np.ndarray, starts: np.ndarray
+    table: np.ndarray, values: np.ndarray, rows: np.ndarray, spans: np.ndarray
 ) -> None:
-    for i in range(len(values)):
-        for at in range(starts[i], starts[i + 1]):
-            row = np.uintp(rows[np.uintp(at)])
+    table.reshape(-1)[:] = 0
+    for i in range(len(spans)):
+        for at in range(spans[i, 0], spans[i, 1]):
+            row = _at(rows, at)
             for j in range(values.shape[1]):
                 table[row, j] += values[i, j]
 
 
-def _room(shape: Sequence[int]) -> tuple[int, int]:
-    """The lengths of `rows` and `starts`. A graph needs them fixed, so they suit full grids."""
-    return shape[0] * (shape[1] * shape[2] + 2), shape[0] + 1
+@njit(inline="always")
+def _at(rows: np.ndarray, at: int) -> np.uintp:
+    return np.uintp(rows[np.uintp(at)])
+
+
+def _room(shape: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """The shapes of `rows` and `spans`. A graph needs them fixed, so they suit full grids."""
+    return (shape[0] * (shape[1] * shape[2] + 2),), (shape[0], 2)
 
 
 def _rows(grids: Tensor, kind_of: Tensor, kinds: int, centred: bool) -> tuple[Tensor, ...]:
-    found = [np.zeros(length, np.int32) for length in _room(grids.shape)]
-    _scan(grids.contiguous().numpy(), kind_of.numpy(), kinds, centred, *found)
-    return tuple(map(torch.from_numpy, found))
+    rows, spans = (np.zeros(shape, np.int32) for shape in _room(grids.shape))
+    _scan(grids.contiguous().numpy(), kind_of.numpy(), kinds, centred, rows, spans)
+    return torch.from_numpy(rows), torch.from_numpy(spans)
 
 
-def _product(values: Tensor, rows: Tensor, starts: Tensor, size: int, transposed: bool) -> Tensor:
+def _product(values: Tensor, rows: Tensor, spans: Tensor, size: int, transposed: bool) -> Tensor:
     """`one_hot` times `values`, or its transpose times them. The result has `size` rows."""
-    if not transposed:
-        used = rows[: starts.numpy()[-1]]
-        return torch.embedding_bag(values, used, starts, False, 0, False, None, True)[0]
-    table = values.new_zeros(size, values.shape[1])
-    _add_to_rows(table.numpy(), values.contiguous().numpy(), rows.numpy(), starts.numpy())
-    return table
+    result = values.new_empty(size, values.shape[1])
+    kernel = _add_to_rows if transposed else _sum_rows
+    kernel(result.numpy(), values.contiguous().numpy(), rows.numpy(), spans.numpy())
+    return result
+
+
+KERNELS: dict[str, Any] = {}  # by operator, for compiled code to call with no dispatch
 
 
 def _register(name: str, schema: str, kernel: Any, fake: Any) -> Any:
+    KERNELS[name] = kernel
     torch.library.define(f"imrl::{name}", schema)
     torch.library.impl(f"imrl::{name}", "cpu", kernel)
     torch.library.register_fake(f"imrl::{name}", fake)
     return getattr(torch.ops.imrl, name).default
 
 
-_ROWS = _register(
+ROWS = _register(
     "rows",
     "(Tensor grids, Tensor kind_of, int kinds, bool centred) -> (Tensor, Tensor)",
     _rows,
@@ -167,7 +192,7 @@ _ROWS = _register(
 )
 _PRODUCT = _register(
     "product",
-    "(Tensor values, Tensor rows, Tensor starts, SymInt size, bool transposed) -> Tensor",
+    "(Tensor values, Tensor rows, Tensor spans, SymInt size, bool transposed) -> Tensor",
     _product,
     lambda values, _, __, size, ___: values.new_empty(size, values.shape[1]),
 )
@@ -178,11 +203,11 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor, rows: Tensor, starts: Tensor, size: int, transposed: bool
+        ctx: Any, values: Tensor, rows: Tensor, spans: Tensor, size: int, transposed: bool
     ) -> Tensor:
-        ctx.save_for_backward(rows, starts)
+        ctx.save_for_backward(rows, spans)
         ctx.transpose = len(values), not transposed
-        return _PRODUCT(values.detach(), rows, starts, size, transposed)
+        return _PRODUCT(values.detach(), rows, spans, size, transposed)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from tensordict import TensorDictBase
@@ -81,14 +82,14 @@ class PPOUpdate:
         # Adam's fused kernel is the faster alone. Its differentiable form is plain arithmetic.
         form = {"fused": not self.native, "foreach": False, "differentiable": self.native}
         self.optimizer.param_groups[0].update(form, lr=self.rate.fill_(self.lr))
+        frames = _as_rows(frames, loss.recurrent)
+        plain = partial(self._step_on, frames)
+        step: Callable[[Tensor], dict[str, Tensor]] = plain
         if self.compiled is not None:
             self.compiled.refresh()  # the optimiser may have been given other moments
-        frames = _as_rows(frames, loss.recurrent)
-        entries = dict(frames.items(True, True))
+            step = self.compiled.on(frames, dict(frames.items(True, True)))
         rows = [
-            self.compiled(frames, entries, at)
-            if self.compiled and self.optimizer.state
-            else self._step_on(frames, at)
+            step(at) if self.optimizer.state else plain(at)  # the first step makes the moments
             for _ in range(self.epochs)
             for at in _shuffled(frames, self.minibatch)
         ]

@@ -50,7 +50,7 @@ class Rollouts:
         """Beside a graph, making a TensorDict would be much of a step's work."""
         env, now, taken, outcomes = self.env, dict(self.now.items(True, True)), [], []
         for _ in range(steps):
-            step = now | policy(self.now, now)
+            step = now | policy.on(self.now, now)()
             after, now = env.transition(step)
             if env.device:
                 now = {key: value.to(env.device) for key, value in now.items()}
