@@ -84,24 +84,44 @@ def test_a_graph_collects_the_batches_that_the_modules_do(short_play, task, sett
 
 
 @pytest.mark.parametrize("steps", [(), (3,)])
-def test_a_batchs_grids_are_scanned_once_for_all_of_its_minibatches(monkeypatch, steps):
+@pytest.mark.parametrize("kind", [imrl.nn.GridEncoder, imrl.nn.ConvEncoder])
+def test_a_batchs_grids_are_scanned_once_for_all_of_its_minibatches(monkeypatch, kind, steps):
     env = imrl.make_env("MiniGrid-DoorKey-5x5-v0", 12, 0)
-    encoder = imrl.nn.GridEncoder((6, 5, 3), env.objects, centred=True)
+    first, second = encoders = torch.nn.ModuleList(kind((6, 5, 3), env.objects) for _ in "12")
+
+    def both(grids):
+        return first(grids) + second(grids)
+
     compiled = compiling.Compiled(
-        lambda given, at: {"sums": encoder(given["state"].index_select(0, at))},
-        lambda: [encoder.weight, encoder.kind_of],
+        lambda given, at: {"sums": both(given["state"].index_select(0, at))},
+        lambda: [*encoders.parameters(), *encoders.buffers()],
         "trace",
     )
     scan = mock.Mock(wraps=bag._scan)
     monkeypatch.setattr(bag, "_scan", scan)
     for _ in range(2):  # the first batch is traced too
         batch = env.rollout(3, break_when_any_done=False).reshape(-1, *steps).select("state")
-        expected = encoder(batch["state"]).detach()
+        expected = both(batch["state"]).detach()
         scan.reset_mock()
         step = compiled.on(batch, dict(batch.items()))
         for at in torch.randperm(len(batch)).chunk(4):
             torch.testing.assert_close(step(at)["sums"], expected[at])
     assert scan.call_count == 1
+
+
+def test_grids_that_a_step_changes_in_place_are_scanned_as_they_are_then():
+    env = imrl.make_env("MiniGrid-DoorKey-5x5-v0", 4, 0)
+    encoder, batch = imrl.nn.GridEncoder((7, 7, 3), env.objects), env.reset()
+
+    def step(given, at):
+        grids = given["observation"].index_select(0, at).clone()
+        seen, again = encoder(grids), encoder(grids).add_(1)
+        grids[:, :3] = 0
+        return {"seen": seen, "again": again, "masked": encoder(grids)}
+
+    compiled = compiling.Compiled(step, lambda: [encoder.weight, encoder.kind_of], "trace")
+    at = torch.tensor([3, 1])
+    torch.testing.assert_close(compiled.on(batch, dict(batch.items()))(at), step(batch, at))
 
 
 def test_a_product_of_any_shape_is_the_matrix_product():

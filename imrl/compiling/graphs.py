@@ -128,13 +128,11 @@ class Compiled:
 
 
 def _tidied(traced: fx.GraphModule) -> fx.GraphModule:
-    """Drop what changes no number, and repeats of imrl's own operators on the same arguments."""
-    graph, firsts = traced.graph, dict[Any, fx.Node]()
+    """Drop what changes no number."""
+    graph = traced.graph
     for node in graph.nodes:
         if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             node.replace_all_uses_with(node.args[0])
-        elif getattr(node.target, "namespace", None) == "imrl":
-            node.replace_all_uses_with(firsts.setdefault((node.target, node.args), node))
     for node in reversed(graph.nodes):
         if getattr(node.target, "namespace", None) == "profiler":
             graph.erase_node(node)

@@ -20,6 +20,7 @@ from imrl.compiling.scratch import with_lasting_scratch
 
 ROWS = 8  # of a product, whose sums fill a CPU's adders and still fit its registers
 SMALL = 128 * 128  # weights in a layer, past which MKL's use of the cache wins
+LONG = 512  # terms in a sum, past which it does too
 
 aten = torch.ops.aten
 stored = torch.ops._inductor_test.realize.default  # a copy, whose input Inductor works out once
@@ -92,7 +93,8 @@ def _is_small(match: Match) -> bool:
     left, right = (each.meta["val"] for each in match.args[-2:])
     sides = sorted([*left.shape, right.shape[1]])
     copied = 0 if right.is_contiguous() else right.numel()
-    return left.dtype is torch.float32 and 0 < sides[0] * sides[1] <= SMALL and copied <= SMALL
+    small = 0 < sides[0] * sides[1] <= SMALL and copied <= SMALL
+    return left.dtype is torch.float32 and small and (len(right) <= LONG or sides[0] == 1)
 
 
 class _Inline(CustomGraphPass):

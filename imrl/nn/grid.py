@@ -105,6 +105,6 @@ class ConvEncoder(_OnGrid):
         patches = grids.view(len(grids), across, 2, 2, down, 2, 6).permute(0, 1, 4, 2, 5, 3, 6)
         bias, alone = self.first(self.basis).tensor_split([1])
         table = torch.cat([bias, alone - bias])
-        hidden = bag(table, patches.reshape(-1, 2, 2, 3), self.kind_of, self.kinds, False).relu()
-        hidden = self.second(hidden.view(-1, self.second.in_features)).relu()
+        hidden = bag(table, patches.reshape(-1, 2, 2, 3), self.kind_of, self.kinds, False).relu_()
+        hidden = self.second(hidden.view(-1, self.second.in_features)).relu_()
         return self.last(hidden.view(-1, self.last.in_features))
