@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import gc
 import io
 import json
 import re
@@ -10,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -19,6 +19,7 @@ from imrl.errors import ImrlError, Interrupted
 from imrl.training.console import STDERR, number
 
 FRONTIER = ("price", "return", "net_return", "paid", "inquiries", "eq")
+PRELOAD = "imrl.training.preload"
 COMMON = ("env", "out", "frames", "fixed_price", "budget", "keep_message", "setup", "seed")
 # The help's heading for each stretch of `Config`'s other settings, by the one that begins it.
 HEADINGS = {
@@ -37,7 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         for word in (sys.argv[1:] if argv is None else argv)
     ]
     args = vars(make_parser().parse_args(words))
-    gc.set_threshold(100_000)  # or importing and tracing spend a second looking for garbage
     # As with `python -m`, a user's module may be in the working folder; but it shadows nothing.
     sys.path.append(str(Path.cwd()))
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of a name
@@ -55,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(resume: str | None = None, allow_import: bool = False, **settings: Any) -> int:
     if resume is None:
         Config(**settings)  # a bad flag need not wait for torch
+    import_module(PRELOAD)
     run = imrl.train(resume=resume, allow_import=allow_import, **settings)
     print(f"{run.config.env}, {run.config.setup_name}, in execution mode:")
     _print_means(run.summary or {})
@@ -72,6 +73,7 @@ def _eval(
 ) -> int:
     if "price" in options:
         options["price"] = _price(options["price"])
+    import_module(PRELOAD)
     run = imrl.load(folder, allow_import=allow_import)
     means = (imrl.audit if audit else imrl.evaluate)(run, **options)
     if frontier:
@@ -104,6 +106,7 @@ def _watch(
 ) -> int:
     if "price" in options:
         options["price"] = _price(options["price"])
+    import_module(PRELOAD)
     pictures = imrl.watch(imrl.load(folder, allow_import=allow_import), **options)
     print(f"Wrote {' and '.join(pictures.files)} in {pictures.save(out, wandb)}")
     return 0
@@ -112,6 +115,7 @@ def _watch(
 def _sweep(**settings: Any) -> int:
     if len(settings.get("seeds", ())) == 1:
         settings["seeds"] = settings["seeds"][0]
+    import_module(PRELOAD)
     result = imrl.sweep(**settings)
     for folder, error in result.failed.items():
         print(f"failed: {folder}: {error.strip().splitlines()[-1]}", file=STDERR)

@@ -185,8 +185,9 @@ class Config(BaseModel):
     """Where the networks run: cpu, cuda or cuda:N. A GPU is for large networks."""
     compile: bool | None = None
     """Compile training, which is fastest after up to a minute's wait on a new task. By default on
-    a CPU, runs of a million frames or more are compiled, if they have a C++ compiler and no GRU.
-    Others of 40,000 or more are traced. Your own setup or critic is neither."""
+    a CPU with a C++ compiler, runs of a million frames or more are compiled; with a GRU, which
+    takes minutes, of four million or more. Others of 40,000 or more are traced. Your own setup or
+    critic is neither."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """PyTorch's threads. More than one helps only with the CNN or wide layers."""
     env_processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] = 1

@@ -15,7 +15,7 @@ WALL, GOAL, AGENT = (OBJECT_TO_IDX[name] for name in ("wall", "goal", "agent"))
 AHEAD = ((1, 0), (0, 1), (-1, 0), (0, -1))
 
 
-@njit(cache=True)
+@njit
 def advise(states):
     """Left, right or forward, one-hot: by a search backwards from the goal, over poses."""
     advice = np.zeros((len(states), 3), np.float32)

@@ -1,5 +1,5 @@
-import gc
 import os
+from importlib import import_module
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import torch
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "disabled"  # the tests of W&B choose their own
 torch.set_num_threads(1)
-gc.set_threshold(100_000)  # as the command does
+import_module("imrl.training.preload")  # as the command does
 
 
 @pytest.fixture(autouse=True)

@@ -178,6 +178,20 @@ def test_a_compiled_run_learns_and_resumes_exactly(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("settings", "native"),
+    [
+        ({"frames": 10**6}, True),
+        ({"frames": 10**6, "recurrent": True}, False),
+        ({"frames": 4 * 10**6, "recurrent": True}, True),
+        ({"frames": 4 * 10**6, "recurrent": True, "steps": 64}, False),
+    ],
+)
+def test_a_run_is_compiled_by_default_if_it_is_long_beside_the_wait(settings, native):
+    config = imrl.Config(**settings)
+    assert Trainer(config, imrl.make_env(tasks.Doors, 8)).update.native is native
+
+
 @pytest.mark.parametrize("script", [None, '[ "$1" = --version ] && echo "g++ (GCC) 12.0.0"'])
 def test_with_no_working_compiler_the_default_is_traced_and_asking_is_an_error(script, tmp_path):
     if script:

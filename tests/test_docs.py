@@ -181,6 +181,7 @@ def test_the_train_recipe_runs(monkeypatch, small):
 def test_the_compare_recipe_runs(monkeypatch, tiny):
     sweep = imrl.sweep
     brief = {name: tiny[name] for name in ("num_envs", "steps", "final_episodes")}
+    brief["envs"] = tiny["env"]  # whose episodes are short
     monkeypatch.setattr(imrl, "sweep", lambda **settings: sweep(**settings | brief))
     assert (
         recipe("compare.py", monkeypatch, "128", "1")["report"].table["seeds"].tolist() == [1] * 4

@@ -4,7 +4,6 @@ Both kinds of worker are generators. They yield whenever they have waited for a 
 runs that ended in it, and stop what they started when they are closed.
 """
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -14,6 +13,7 @@ import threading
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from imrl.training.folder import RunFolder
 
 Ended = list[tuple[Config, str | None]]  # each with its error, if it failed
 
+PRELOAD = "imrl.training.preload"
 TICK = 0.5
 RETRIES = 3  # after the loss of a Ray worker
 PATIENCE = 60  # seconds for a Ray worker to let go of its run
@@ -31,7 +32,7 @@ PATIENCE = 60  # seconds for a Ray worker to let go of its run
 
 def run_one(config: Config, patience: float = 0) -> str | None:
     """Start or resume one run of a study. Returns its error, if any."""
-    gc.set_threshold(100_000)  # as the command does
+    import_module(PRELOAD)
     from imrl.training.train import train
 
     folder = RunFolder(str(config.out))
@@ -49,7 +50,6 @@ def run_one(config: Config, patience: float = 0) -> str | None:
 
 def _child(config: Config, pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes Ctrl-C on, as SIGTERM
-    gc.freeze()  # or each search for garbage would walk, and copy, all that was imported
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         with suppress(KeyboardInterrupt, BrokenPipeError):
@@ -69,7 +69,7 @@ def _stop_with_parent() -> None:
 
 def local(configs: list[Config], workers: int) -> Generator[Ended, None, None]:
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    context.set_forkserver_preload(["imrl.training.train", "wandb"])
+    context.set_forkserver_preload([PRELOAD, "wandb"])
     waiting = configs[::-1]
     running: dict[Any, tuple[Any, Config, Any]] = {}
     try:

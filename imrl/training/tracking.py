@@ -8,8 +8,6 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from imrl.config import Config
 
 PATIENCE = 30  # seconds to wait for the service, at the start and at the end
@@ -65,8 +63,7 @@ class Tracker:
             from wandb import Table, plot
 
             def line(x: str, y: str, title: str) -> Any:
-                # Given a list, W&B would load pandas to ask whether it is a data frame.
-                points = np.array([[point[x], point[y]] for point in frontier])
+                points = [[point[x], point[y]] for point in frontier]
                 return plot.line(Table([x, y], points), x, y, title=title)
 
             return {

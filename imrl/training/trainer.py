@@ -27,7 +27,8 @@ def _soonest(config: Config) -> Compile:
     """The way to run that finishes first. Inductor takes minutes over a GRU's unrolled steps."""
     if config.frames < TRACE_FROM or config.device != "cpu":
         return False
-    return (config.frames >= COMPILE_FROM and not config.recurrent and has_compiler()) or "trace"
+    longer = max(1, config.steps / 16) ** 2 if config.recurrent else 1
+    return (config.frames >= longer * COMPILE_FROM and has_compiler()) or "trace"
 
 
 class Trainer:
