@@ -189,7 +189,7 @@ def test_the_compare_recipe_runs(monkeypatch, tiny):
 
 
 def test_the_custom_pipeline_learns_memory(monkeypatch):
-    means = recipe("custom_pipeline.py", monkeypatch)["means"]
+    means = recipe("custom_pipeline.py", monkeypatch, "200000")["means"]
     assert means["return"] > 0.95 and 0 < means["inquiries"] < 1.5
 
 
@@ -211,7 +211,7 @@ def test_the_teachers_advice_is_a_shortest_path():
 
 
 def test_the_dqn_recipe_learns_when_to_buy(monkeypatch):
-    means = recipe("dqn.py", monkeypatch, "300000")["means"]
+    means = recipe("dqn.py", monkeypatch, "250000")["means"]
     assert means["return"] > 0.95 and 0 < means["eq"] < 0.5
 
 

@@ -326,7 +326,7 @@ def test_an_environment_that_draws_from_numpys_stream_is_paired_in_an_audit():
             "--keep-message true --recurrent true --budget 0.5 --num-envs 8 --steps 4",
         ),
         ("own_tasks:two_explorers", "--keep-message true"),
-        ("own_tasks:relay_team", "--share-parameters false"),
+        ("own_tasks:briefly_measured_team", "--share-parameters false"),
     ],
 )
 def test_the_commands_take_a_users_task(env, flags, short_play, capsys):
