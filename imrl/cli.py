@@ -16,10 +16,10 @@ from typing import Any, Literal, get_args, get_origin
 import imrl
 from imrl.config import Config
 from imrl.errors import ImrlError, Interrupted
+from imrl.training import PRELOAD
 from imrl.training.console import STDERR, number
 
 FRONTIER = ("price", "return", "net_return", "paid", "inquiries", "eq")
-PRELOAD = "imrl.training.preload"
 COMMON = ("env", "out", "frames", "fixed_price", "budget", "keep_message", "setup", "seed")
 # The help's heading for each stretch of `Config`'s other settings, by the one that begins it.
 HEADINGS = {

@@ -4,10 +4,12 @@ from importlib import import_module
 import pytest
 import torch
 
+from imrl.training import PRELOAD
+
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "disabled"  # the tests of W&B choose their own
 torch.set_num_threads(1)
-import_module("imrl.training.preload")  # as the command does
+import_module(PRELOAD)  # as the command does
 
 
 @pytest.fixture(autouse=True)

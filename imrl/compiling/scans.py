@@ -26,9 +26,8 @@ def lifted_scans(graph: fx.Graph, first: int) -> Scans:
         if whole not in inputs[first:] or kind_of not in inputs:
             continue
         key = inputs.index(whole), moves, inputs.index(kind_of), *layout
-        for name in () if scans.setdefault(key, []) else ("rows", "spans"):
-            with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-                scans[key].append(graph.placeholder(f"{node}_{name}"))
+        if key not in scans:
+            scans[key] = [_new_input(graph, f"{node}_{name}") for name in ("rows", "spans")]
         rows, spans = scans[key]
         with graph.inserting_before(node):
             spans = graph.call_function(aten.index_select.default, (spans, 0, at))
@@ -36,7 +35,7 @@ def lifted_scans(graph: fx.Graph, first: int) -> Scans:
         for part in list[Any](node.users):
             part.replace_all_uses_with((rows, spans)[part.args[1]])
     graph.eliminate_dead_code()
-    keys = list(scans)
+    keys = list(scans)  # the nodes would keep the whole graph alive
 
     def scan(given: Sequence[Tensor]) -> list[Tensor]:
         found = []
@@ -49,6 +48,11 @@ def lifted_scans(graph: fx.Graph, first: int) -> Scans:
         return found
 
     return scan
+
+
+def _new_input(graph: fx.Graph, name: str) -> fx.Node:
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        return graph.placeholder(name)
 
 
 def _distinct_scans(graph: fx.Graph) -> Iterable[fx.Node]:

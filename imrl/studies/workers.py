@@ -20,11 +20,11 @@ from typing import Any
 
 from imrl.config import MOVABLE, Config
 from imrl.errors import ImrlError
+from imrl.training import PRELOAD
 from imrl.training.folder import RunFolder
 
 Ended = list[tuple[Config, str | None]]  # each with its error, if it failed
 
-PRELOAD = "imrl.training.preload"
 TICK = 0.5
 RETRIES = 3  # after the loss of a Ray worker
 PATIENCE = 60  # seconds for a Ray worker to let go of its run
