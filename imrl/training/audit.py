@@ -50,8 +50,8 @@ def audit(
                 stage.totals({getattr(each, key): change for each in stage.sets} | charged), plain
             )
             for name, key, change in (
-                ("gate_shut", "inquiry", torch.zeros_like),
-                ("gate_open", "inquiry", torch.ones_like),
+                ("gate_shut", "inquiry", 0.0),
+                ("gate_open", "inquiry", 1.0),
                 ("messages_shuffled", "message", shuffle),
                 ("prices_shuffled", "price", shuffle),
             )

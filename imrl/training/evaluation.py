@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -63,6 +63,7 @@ def frontier(
     subject: Subject,
     env: Any = None,
     *,
+    prices: Iterable[float] | None = None,
     greedy: bool = False,
     episodes: int = DEFAULTS.final_episodes,
     seed: int = 0,
@@ -70,12 +71,18 @@ def frontier(
 ) -> list[dict[str, Any]]:
     """The `price`, `return`, `net_return`, `paid`, `inquiries` and `eq` at each of several prices.
 
-    They rise from the lowest that the learner was trained on, until it never asks. The listed
-    prices of several sensors rise together: `price` is their mean, and `NAME/price` each one's.
-    The arguments are those of `evaluate`.
+    By default, `prices` rise from the lowest that the learner was trained on, until it never asks.
+    The listed prices of several sensors rise together: `price` is their mean, and `NAME/price` each
+    one's. The other arguments are those of `evaluate`.
     """
+    if isinstance(prices, str | Mapping) or not isinstance(prices, Iterable | None):
+        raise ImrlError(f"prices must be a list of numbers, not {prices!r}.")
+    listed = [float(number("a price", each, most=DEAREST)) for each in (() if prices is None else prices)]
     with staged(subject, env, episodes, seed, keys, greedy=greedy) as stage:
-        return Demand(stage).frontier()
+        demand = Demand(stage)
+        for price in listed:
+            warn_outside_range(stage.policy, demand.along(price))
+        return demand.frontier() if prices is None else [demand.row(price) for price in listed]
 
 
 def prices_by_name(price: Price, sets: Sequence[Keys]) -> dict[str, float]:
@@ -120,12 +127,10 @@ class Demand:
         """The prices whose mean is `price`."""
         return dict(zip(self.names, (price * self.shares).tolist(), strict=True))
 
-    def changes(self, prices: Mapping[str, float]) -> dict[Any, Any]:
+    def changes(self, prices: Mapping[str, float]) -> dict[Any, float]:
         """What makes the stage charge `prices`."""
-        named = (keys for keys in self.stage.sets if keys.explorer in prices)
-        return {
-            keys.price: partial(torch.full_like, fill_value=prices[keys.explorer]) for keys in named
-        }
+        sets = self.stage.sets
+        return {keys.price: prices[keys.explorer] for keys in sets if keys.explorer in prices}
 
     def means(self, prices: Mapping[str, float], episodes: int | None = None) -> dict[str, Any]:
         """`evaluate`'s result, where an explorer that `prices` leaves out has its own."""
@@ -177,12 +182,12 @@ class Demand:
         return self.along(least if found == limits[0] else math.exp(found))
 
     def frontier(self) -> list[dict[str, Any]]:
-        rows = [self._row(price) for price in np.geomspace(self.low, self.high, POINTS).tolist()]
+        rows = [self.row(price) for price in np.geomspace(self.low, self.high, POINTS).tolist()]
         while self.spreads and rows[-1]["paid"] and len(rows) < 2 * POINTS:
-            rows.append(self._row(rows[-1]["price"] * 2 ** (1 + len(rows) - POINTS)))
+            rows.append(self.row(rows[-1]["price"] * 2 ** (1 + len(rows) - POINTS)))
         return rows
 
-    def _row(self, price: float) -> dict[str, Any]:
+    def row(self, price: float) -> dict[str, Any]:
         means = self.means(prices := self.along(price))
         row = {"price": price} | {name: means[name] for name in FRONTIER}
         for name in sellers(self.stage.sets):

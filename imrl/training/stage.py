@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -13,23 +14,26 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
+from imrl.compiling import Compiled
 from imrl.config import whole
 from imrl.envs import TaskEnv, make_env
 from imrl.errors import ImrlError
-from imrl.keys import Keys, read
+from imrl.keys import Keys, read, upcoming
 from imrl.modules import execution_mode
 from imrl.modules.base import keys_of, leaves
 from imrl.seeding import forked_rngs, held_out, seed_all
 from imrl.training.environments import evaluation_env
 from imrl.training.run import Run, load
+from imrl.training.tracing import is_traceable
 from imrl.transforms.metrics import step_totals
 
 LONGEST = 100_000  # steps in an episode
 MOST_EPISODES = 1_000_000
+TRACE_AFTER = 128  # steps, which lose about as much time to Python as a trace takes
 
 Subject: TypeAlias = Run | TensorDictModuleBase | str | os.PathLike[str]
 Player = Callable[[TensorDictBase], TensorDictBase]
-Changes = Mapping[NestedKey, Callable[[Tensor], Tensor]]
+Changes = Mapping[NestedKey, Any]  # a number to fill an entry with, or a function of that entry
 
 
 @dataclass
@@ -43,10 +47,12 @@ class Stage:
     episodes: int
     seed: int
     paired: bool  # every play meets the same levels and draws
+    played: int = 0  # steps
+    graphs: dict[tuple[NestedKey, ...], Compiled] = field(default_factory=dict)  # by what changes
 
     def totals(self, changes: Changes | None = None, episodes: int | None = None) -> Tensor:
         """One row for each episode. Each environment plays one a round, so none are favoured."""
-        player, wanted, rounds = self.player(changes or {}), episodes or self.episodes, []
+        player, wanted, rounds = self._fastest(changes or {}), episodes or self.episodes, []
         largest = 2**63 if isinstance(self.env, TaskEnv) else 2**31 - 1  # seed that it surely takes
         for begun in range(0, wanted, self.env.batch_size.numel()):
             if self.paired:
@@ -115,11 +121,40 @@ class Stage:
                     ):
                         step = chain[at](step)
                 for key in sorted(edits.get(at, ()), key=str):
-                    step.set(key, changes[key](step.get(key)))
+                    entry, change = step.get(key), changes[key]
+                    step.set(key, change(entry) if callable(change) else torch.fill(entry, change))
             return step
 
         here = run if edits or any(stilled) else self.policy
         return here if device == home else lambda step: here(step.to(device)).to(home)
+
+    def _fastest(self, changes: Changes) -> Player:
+        """`player`, until it pays to trace that. One graph serves all numbers in `changes`."""
+        run, plain, keys = self.run, self.player(changes), tuple(changes)
+        ours = run and run.config.compile is not False and not run.config.factory
+        on_cpu = not self.env.device and all(each.is_cpu for each in self.policy.parameters())
+        fits = isinstance(self.env, TaskEnv) and not any(map(callable, changes.values()))
+        if not (ours and on_cpu and fits and is_traceable(self.policy)):
+            return plain
+        graph = self.graphs.setdefault(keys, Compiled(partial(self._needed, keys), tuple, "trace"))
+        numbers = torch.tensor(list(changes.values()), dtype=torch.float64).unbind()
+
+        def play(step: TensorDictBase) -> TensorDictBase:
+            self.played += 1
+            if self.played <= TRACE_AFTER:
+                return plain(step)
+            return step.update(graph.on(step, dict(step.items(True, True)))(*numbers))
+
+        return play
+
+    def _needed(
+        self, keys: Sequence[NestedKey], step: TensorDictBase, *numbers: Tensor
+    ) -> dict[NestedKey, Tensor]:
+        """What the environment and the totals read of a step, with `numbers` at `keys`."""
+        step, memory = self.player(dict(zip(keys, numbers, strict=True)))(step), self.env.memory
+        market = [key for each in self.sets for key in (each.price, each.fee, each.inquiry)]
+        needed = self.sets[0].action, *market, *memory, *map(upcoming, memory)
+        return dict(step.select(*needed, strict=False).items(True, True))
 
 
 @contextmanager

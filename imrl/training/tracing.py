@@ -18,7 +18,9 @@ _PURE = ("imrl.", "torch.nn.", "tensordict.nn.sequence")
 
 def is_traceable(policy: nn.Module) -> bool:
     """Whether `policy` is free of the user's code, whose branches and counts a trace would fix."""
-    return all(type(each).__module__.startswith(_PURE) for each in policy.modules())
+    parts = list(policy.modules())
+    hooked = any(each._forward_hooks or each._forward_pre_hooks for each in parts)
+    return not hooked and all(type(each).__module__.startswith(_PURE) for each in parts)
 
 
 def traced(step: Step, example: Entries, outputs: Iterable[NestedKey]) -> Step:
