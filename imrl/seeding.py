@@ -9,14 +9,15 @@ import torch
 
 
 def seed_all(seed: int) -> None:
-    """Seed PyTorch's, NumPy's and Python's."""
-    torch.manual_seed(seed)
-    np.random.seed(seed % 2**32)
+    """Seed PyTorch's, NumPy's and Python's. The first two use 32 bits, so more are hashed."""
+    short = seed if seed < 2**32 else int(np.random.SeedSequence(seed).generate_state(1)[0])
+    torch.manual_seed(short)
+    np.random.seed(short)
     random.seed(seed)
 
 
 def held_out(seed: int, stream: int = 0) -> int:
-    """An environment's seed that no training has, since theirs are under 2**32."""
+    """A seed that no training has, since theirs are under 2**32."""
     return (stream + 1) << 32 | seed
 
 

@@ -16,6 +16,9 @@ from imrl import compiling, tasks
 from imrl.compiling import native
 from imrl.nn import bag
 from imrl.objectives.update import NonFiniteLoss
+from imrl.training.run import Run
+from imrl.training.setups import make_policy
+from imrl.training.stage import staged
 from imrl.training.trainer import Trainer
 
 SMALL = {"num_envs": 8, "steps": 8, "minibatch": 32, "hidden": 8, "epochs": 1, "free_frames": 0}
@@ -81,6 +84,33 @@ def test_a_graph_collects_the_batches_that_the_modules_do(short_play, task, sett
         trainer = Trainer(config, imrl.make_env(task, 8, 0))
         batches.append([dict(trainer.collect().items(True, True)) for _ in range(2)])
     torch.testing.assert_close(*batches, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:PettingZoo")
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        (tasks.Tracking, {"keep_message": True, "channel_cost": 0.1}),
+        (tasks.diagnosis, {}),
+        (own_tasks.relay_team, {"setup": "random"}),
+        ("MiniGrid-Dynamic-Obstacles-5x5-v0", {"recurrent": True, "keep_message": True}),
+    ],
+)
+def test_a_graph_plays_the_episodes_that_the_modules_do(monkeypatch, short_play, task, settings):
+    monkeypatch.setattr("imrl.training.stage.TRACE_AFTER", 1)
+    config, env = imrl.Config(**SMALL | settings), imrl.make_env(task, 8, 0)
+    run = Run(config, make_policy(config, env), env, 0, None, None)
+
+    def played():
+        with staged(run, env, 16, 0) as stage:
+            totals = [stage.totals({env.sets[0].price: price}) for price in (1e-4, 1e4)]
+        return totals, len(stage.graphs)
+
+    traced, graphs = played()
+    run.policy[0].register_forward_hook(lambda *_: None)  # which a graph would skip
+    plain, none = played()
+    torch.testing.assert_close(traced, plain, atol=0, rtol=0)
+    assert (graphs, none) == (1, 0)
 
 
 @pytest.mark.parametrize("steps", [(), (3,)])

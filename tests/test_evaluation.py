@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 from games import Guess
@@ -72,6 +73,15 @@ def test_the_frontier_runs_from_asking_most_to_never_and_is_the_audits_demand():
         share = sum(stake / 2 > row["price"] for stake in STAKES) / 4
         assert row["eq"] == pytest.approx(share, abs=0.025)
     assert play(imrl.audit, greedy=True)["demand"] == rows
+
+
+def test_a_frontier_takes_any_prices():
+    rows = play(imrl.frontier, prices=np.array([0.3, 0, 9]), greedy=True)
+    assert [row["price"] for row in rows] == [0.3, 0, 9]
+    assert [row["eq"] for row in rows] == pytest.approx([0.5, 1, 0], abs=0.025)
+    for prices in (5, "5", [-1], {"explorer": 5}):
+        with pytest.raises(imrl.ImrlError, match="price"):
+            play(imrl.frontier, prices=prices)
 
 
 def test_a_stock_gate_is_thresholded():

@@ -1,6 +1,7 @@
 """The user's own environment, and the user's own message."""
 
 import json
+import re
 from dataclasses import replace
 
 import gymnasium
@@ -13,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.wrappers import TransformObservation, TransformReward
 from own_tasks import Coin
-from torchrl.envs import GymWrapper, SerialEnv, check_env_specs
+from torchrl.envs import GymWrapper, RenameTransform, SerialEnv, TransformedEnv, check_env_specs
 
 import imrl
 from imrl import ImrlError, Task, make_env
@@ -306,6 +307,40 @@ def test_a_factory_may_not_hand_out_the_batch_that_is_in_training():
 
 def test_a_whole_discrete_observation_keeps_its_categories():
     assert make_env(Task("FrozenLake-v1", **WHOLE), 2).observation_spec["state"].space.n == 16
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, lambda: torch.rand((), dtype=float).item()])
+def test_no_global_draw_recurs_between_training_and_the_rounds_of_an_evaluation(draw):
+    drawn = []
+
+    def careless():
+        return TransformReward(Coin(), lambda reward: drawn.append(draw()) or reward)
+
+    run = imrl.train(env=careless, **TINY | {"num_envs": 4, "frames": 64})
+    trained, drawn[:] = set(drawn), []
+    imrl.evaluate(run, episodes=40)
+    assert len(set(drawn) - trained) == 40 * 3
+
+
+def test_a_torchrl_object_is_evaluated_as_it_was_trained(tmp_path):
+    def coins():  # with one-hot actions
+        space = spaces.Box(0, 1)
+        return GymWrapper(TransformObservation(own_tasks.Plain(), lambda x: x["state"], space))
+
+    env = TransformedEnv(coins(), RenameTransform(["observation"], ["state"], create_copy=True))
+    run = imrl.train(
+        env=env, **TINY | {"num_envs": 2, "frames": 32}, keep_message=True, out=tmp_path
+    )
+    assert imrl.evaluate(tmp_path, env, episodes=9) == imrl.evaluate(run, episodes=9)
+
+
+@pytest.mark.parametrize("odd", [1.5, 300, [1, 2], None])
+def test_an_observation_that_does_not_fit_is_quoted(odd):
+    shown = []
+    env = make_env(shown_as(spaces.Box(0, 255, (), np.uint8), lambda _: (shown or [0]).pop()), 3)
+    shown.extend([odd, 0, 0])
+    with pytest.raises(ImrlError, match=re.escape(f"the observation {odd} does not fit")):
+        env.reset()
 
 
 def test_an_environment_that_draws_from_numpys_stream_is_paired_in_an_audit():

@@ -198,11 +198,22 @@ def _number(reward: Any) -> float:
 def _stacked(rows: list[Any], space: Any) -> Any:
     if isinstance(space, dict):
         return {name: _stacked([row[name] for row in rows], part) for name, part in space.items()}
-    stack = np.array(rows)
+    if (stack := _fitted(rows, space)) is None:
+        odd = next((row for row in rows if _fitted([row], space) is None), rows)
+        raise ImrlError(f"the observation {odd!r} does not fit its space, {space}.")
+    return stack
+
+
+def _fitted(rows: list[Any], space: Any) -> Array | None:
+    """`rows` in the type and shape of `space`, unless that would change more than rounding."""
+    try:
+        given = np.array(rows)
+        stack = given.astype(space.dtype, copy=False)
+    except (TypeError, ValueError):
+        return None
     fits = stack.shape[1:] == space.shape or stack[0].size == 1 == math.prod(space.shape)
-    if not fits or (stack.dtype.kind == "f" != space.dtype.kind and (stack % 1).any()):
-        raise ImrlError(f"the observation {rows[0]!r} does not fit its space, {space}.")
-    return stack.astype(space.dtype, copy=False).reshape(len(rows), *space.shape)
+    same = stack is given or stack.dtype.kind == "f" or (stack == given).all()
+    return stack.reshape(len(rows), *space.shape) if fits and same else None
 
 
 def _tensors(seen: Any, space: Any) -> Any:

@@ -45,9 +45,9 @@ def evaluate(
 
     Args:
         subject: a run, a run's folder, or a live policy.
-        env: by default the run's task, on levels that training did not draw. A TorchRL environment
-            is used as it is, and reset, so do not pass one that a collector is using. Anything
-            else goes to `make_env`.
+        env: by default the run's task, on levels that training did not draw. One from `make_env`,
+            or any TorchRL environment for a live policy, is used as it is, and reset: do not pass
+            one that a collector is using. Anything else goes to `make_env`, as in training.
         price: of every message, in the task's reward; or of some sensors or explorers, by name.
         budget: play at the lowest price that keeps EQ within this, and report it as `"price"`.
         greedy: take the likeliest action, in place of a sampled one.
@@ -77,7 +77,9 @@ def frontier(
     """
     if isinstance(prices, str | Mapping) or not isinstance(prices, Iterable | None):
         raise ImrlError(f"prices must be a list of numbers, not {prices!r}.")
-    listed = [float(number("a price", each, most=DEAREST)) for each in (() if prices is None else prices)]
+    listed = [
+        float(number("a price", each, most=DEAREST)) for each in (() if prices is None else prices)
+    ]
     with staged(subject, env, episodes, seed, keys, greedy=greedy) as stage:
         demand = Demand(stage)
         for price in listed:

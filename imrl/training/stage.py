@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from imrl.compiling import Compiled
 from imrl.config import whole
 from imrl.envs import TaskEnv, make_env
+from imrl.envs.sources import layers
 from imrl.errors import ImrlError
 from imrl.keys import Keys, read, upcoming
 from imrl.modules import execution_mode
@@ -57,7 +58,7 @@ class Stage:
         for begun in range(0, wanted, self.env.batch_size.numel()):
             if self.paired:
                 self.env.set_seed(held_out(self.seed, begun) % largest, static_seed=True)
-            seed_all(self.seed + (begun << 32))
+            seed_all(held_out(self.seed, begun))
             totals = torch.zeros((), dtype=torch.float64)
             for taken, playing in self.steps(player, wanted - begun):
                 added = step_totals(taken, read(taken, ("next", self.sets[0].reward)), self.sets)
@@ -173,12 +174,15 @@ def staged(
         whole("episodes", episodes, most=MOST_EPISODES),
         whole("seed", seed, least=0, most=2**32 - 1),
     )
+    ready = isinstance(env, EnvBase) and (
+        isinstance(subject, nn.Module) or any(isinstance(each, TaskEnv) for each in layers(env))
+    )  # a run knows any other only through `make_env`
     if isinstance(subject, str | os.PathLike):
-        subject = load(subject, env=None if isinstance(env, EnvBase) else env)
+        subject = load(subject, env=None if ready else env)
     run, policy = (subject, subject.policy) if isinstance(subject, Run) else (None, subject)
     with ExitStack() as stack:
         stack.enter_context(forked_rngs())
-        if not isinstance(env, EnvBase):
+        if not ready:
             if run is not None:
                 source = run.env if env is None else env
                 env = evaluation_env(run.config, source, episodes, held_out(seed))
@@ -193,5 +197,5 @@ def staged(
         mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
         for context in (torch.no_grad(), execution_mode(), set_exploration_type(mode)):
             stack.enter_context(context)
-        seed_all(seed)
+        seed_all(held_out(seed))
         yield Stage(run, policy, env, keys_of(policy, keys), episodes, seed, paired)
