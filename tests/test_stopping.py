@@ -1,6 +1,7 @@
 """However a run ends early, by signal, error or callback, its frames are kept."""
 
 import io
+import multiprocessing
 import os
 import runpy
 import shutil
@@ -15,6 +16,7 @@ import numpy as np
 import optuna
 import pytest
 import torch
+from own_tasks import Coin
 from test_resume import contents, outcome
 
 import imrl
@@ -120,6 +122,21 @@ def test_an_error_in_the_environment_keeps_the_frames(rarely_saved):
     faults.clear()
     assert imrl.load(rarely_saved["out"], env=task).frames == 384
     assert imrl.train(resume=rarely_saved["out"], env=task).frames == 1024
+
+
+def test_a_signal_that_also_ends_the_environments_processes_is_an_interruption(rarely_saved):
+    armed = []
+
+    def reward(value):
+        if armed and (children := multiprocessing.active_children()):
+            for process in (os.getpid(), *(each.pid for each in children)):
+                os.kill(process, signal.SIGTERM)
+        return value
+
+    settings = {"env": lambda: gym.wrappers.TransformReward(Coin(), reward), "env_processes": 2}
+    with pytest.raises(Interrupted, match="saved at frame 384") as stop:
+        imrl.train(**rarely_saved | settings, callback=at(384, lambda: armed.append(True)))
+    assert stop.value.signal == signal.SIGTERM
 
 
 def test_an_error_does_not_put_broken_weights_over_good_ones(rarely_saved, monkeypatch):
