@@ -18,6 +18,7 @@ from imrl.nn import (
     VectorEncoder,
 )
 from imrl.nn.bag import one_hot
+from imrl.training.networks import moments
 
 
 @pytest.fixture(scope="module")
@@ -241,6 +242,15 @@ def test_moments_follow_the_inputs_only_in_training_with_gradients():
     for _ in range(2000):
         standardise(inputs)
     assert (standardise.mean.item(), standardise.deviation.item()) == pytest.approx((3, 2), abs=0.2)
+
+
+@pytest.mark.parametrize("code", [999_999, -1e20])
+def test_a_sensors_error_code_does_not_flatten_its_readings(code):
+    readings = 3 + 2 * torch.randn(512, 1)
+    readings[0] = code
+    standardise = Standardise(*moments(readings))
+    for _ in range(500):
+        assert 0.7 < standardise(readings)[1:].std() < 1
 
 
 def test_categories_are_one_hot():

@@ -80,6 +80,8 @@ def test_mistakes_name_their_cause():
 
 def test_no_step_is_taken_on_a_non_finite_loss():
     loss, batch = game()
+    first = loss.actor_network[0]
+    first.net = nn.Sequential(nn.BatchNorm1d(3), first.net)  # whose buffers learn too
     before = copy.deepcopy(loss.actor_network.state_dict())
     batch["next", "learner", "reward"][0] = torch.inf
     with pytest.raises(NonFiniteLoss):

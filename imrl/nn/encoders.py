@@ -58,6 +58,8 @@ class Standardise(nn.Module):
         return nn.functional.softsign(z / LARGEST) * LARGEST
 
     def _follow(self, centred: Tensor) -> None:
+        farthest = LARGEST * self.deviation  # or one faulty reading would flatten all others
+        centred = centred.clamp(-farthest, farthest)
         self.mean.add_(self.momentum * centred.mean(0))
         deviation = self.deviation.lerp(centred.square().mean(0).sqrt(), self.momentum)
         self.deviation.copy_(deviation.maximum(self.narrowest))

@@ -18,7 +18,7 @@ from imrl.objectives.ppo import MosaicPPOLoss
 
 
 class NonFiniteLoss(ImrlError):
-    """The loss or its gradient is NaN or infinite. The weights are as before the batch."""
+    """The loss or its gradient is NaN or infinite. Weights and buffers are as before the batch."""
 
 
 @contextmanager
@@ -68,7 +68,8 @@ class PPOUpdate:
     @_without_subnormals()
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Returns the means of the loss's outputs, and of `grad_norm`."""
-        loss, before = self.loss, [each.detach().clone() for each in self.weights]
+        loss, learned = self.loss, [*self.weights, *self.loss.buffers()]
+        before = [each.detach().clone() for each in learned]
         for critic in loss.advantage.adaptive:
             critic.begin(batch, loss.advantage.gamma)
         frames = loss.value_estimator(batch).select(*loss.in_keys, strict=False)
@@ -96,8 +97,8 @@ class PPOUpdate:
         means = torch.stack([each for row in rows for each in row.values()]).view(len(rows), -1)
         log = dict(zip(rows[0], means.mean(0).tolist(), strict=True))
         if not all(map(math.isfinite, log.values())):
-            for weight, good in zip(self.weights, before, strict=True):
-                weight.detach().copy_(good)
+            for tensor, good in zip(learned, before, strict=True):
+                tensor.detach().copy_(good)
             self.optimizer.state.clear()
             raise NonFiniteLoss("the loss or its gradient is not finite.")
         return log
