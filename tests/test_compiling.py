@@ -107,6 +107,8 @@ def test_a_graph_plays_the_episodes_that_the_modules_do(monkeypatch, short_play,
         return totals, len(stage.graphs)
 
     traced, graphs = played()
+    with mock.patch("torch.jit.script", side_effect=AssertionError("which is never freed")):
+        played()
     run.policy[0].register_forward_hook(lambda *_: None)  # which a graph would skip
     plain, none = played()
     torch.testing.assert_close(traced, plain, atol=0, rtol=0)

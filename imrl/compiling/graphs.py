@@ -120,11 +120,25 @@ class Compiled:
                 for tensor, value in zip(held, before, strict=True):
                     tensor.copy_(value)
             scans = lifted_scans(traced.graph, len(held) + more)
-            if not self.native:
-                return _Graph(scripted(traced), held, names, scans)
-            from imrl.compiling.native import native  # half a second, and 60 MB
+            constants = _lifted(traced)
+            if self.native:
+                from imrl.compiling.native import native  # half a second, and 60 MB
 
-            return _Graph(native(traced, held + inputs + scans(held + inputs)), held, names, scans)
+                run = native(traced, constants + held + inputs + scans(held + inputs))
+            else:
+                run = scripted(traced)
+        return _Graph(lambda given: run(constants + given), held, names, scans)
+
+
+def _lifted(traced: fx.GraphModule) -> list[Tensor]:
+    """Make the graph's own tensors its first inputs, and return them."""
+    constants = list[Tensor]()
+    for node in traced.graph.find_nodes(op="get_attr"):
+        constants.insert(0, getattr(traced, node.target))
+        with traced.graph.inserting_before():
+            node.replace_all_uses_with(traced.graph.placeholder(node.name))
+        traced.graph.erase_node(node)
+    return constants
 
 
 def _tidied(traced: fx.GraphModule) -> fx.GraphModule:

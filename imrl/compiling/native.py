@@ -29,7 +29,6 @@ stored = torch.ops._inductor_test.realize.default  # a copy, whose input Inducto
 def native(traced: fx.GraphModule, examples: list[Any]) -> Any:
     """A function of a list of the graph's inputs, which must be laid out like `examples`."""
     _store_lone_numbers(traced.graph)
-    constants = _lifted(traced)
     on_cpu = all(each.is_cpu for each in examples)
     patches = {
         "cpp_wrapper": False,
@@ -41,26 +40,14 @@ def native(traced: fx.GraphModule, examples: list[Any]) -> Any:
     }
     compiled = torch._inductor.standalone_compile(
         fx.GraphModule({}, traced.graph),
-        constants + examples,
+        examples,
         dynamic_shapes="from_example_inputs",
         options={"config_patches": patches},
         donate_graph_module=True,
     )
     if not on_cpu:
-        return lambda inputs: compiled(*constants, *inputs)
-    call = with_lasting_scratch(PyCodeCache.modules[-1])  # which has just been loaded
-    return lambda inputs: call(constants + inputs)
-
-
-def _lifted(traced: fx.GraphModule) -> list[Tensor]:
-    """Make the graph's own tensors its first inputs, and return them."""
-    constants = list[Tensor]()
-    for node in traced.graph.find_nodes(op="get_attr"):
-        constants.insert(0, getattr(traced, node.target))
-        with traced.graph.inserting_before():
-            node.replace_all_uses_with(traced.graph.placeholder(node.name))
-        traced.graph.erase_node(node)
-    return constants
+        return lambda inputs: compiled(*inputs)
+    return with_lasting_scratch(PyCodeCache.modules[-1])  # which has just been loaded
 
 
 def _store_lone_numbers(graph: fx.Graph) -> None:

@@ -7,12 +7,14 @@ import torch
 from torch import fx
 from torch.fx.passes.split_module import split_module
 
+_scripts: dict[str, Any] = {}  # by their code, since TorchScript never frees one
+
 
 def scripted(traced: fx.GraphModule) -> Any:
     """A function of a list of the graph's inputs, with exactly its results.
 
-    TorchScript would drop an operator that returns nothing, as an optimiser's do, so those stay in
-    Python.
+    The graph must hold no tensors of its own. TorchScript would drop an operator that returns
+    nothing, as an optimiser's do, so those stay in Python.
     """
     stays, part = False, {}
     for node in traced.graph.nodes:
@@ -24,7 +26,9 @@ def scripted(traced: fx.GraphModule) -> Any:
         part[node] = int(stays)
     split: Any = split_module(traced, traced, part.__getitem__, keep_original_order=True)
     with warnings.catch_warnings(action="ignore"):
-        split.submod_0 = torch.jit.script(split.submod_0)
+        if (code := split.submod_0.code) not in _scripts:
+            _scripts[code] = torch.jit.script(split.submod_0)
+    split.submod_0 = _scripts[code]
 
     def run(inputs: list[torch.Tensor]) -> Any:
         with torch.no_grad(), torch.jit.optimized_execution(False):

@@ -137,7 +137,10 @@ class Stage:
         fits = isinstance(self.env, TaskEnv) and not any(map(callable, changes.values()))
         if not (ours and on_cpu and fits and is_traceable(self.policy)):
             return plain
-        graph = self.graphs.setdefault(keys, Compiled(partial(self._needed, keys), tuple, "trace"))
+        if keys not in self.graphs:
+            seen = self.env.observation_spec.keys(True, True)
+            self.graphs[keys] = Compiled(partial(self._needed, keys), list, "trace", seen)
+        graph = self.graphs[keys]
         numbers = torch.tensor(list(changes.values()), dtype=torch.float64).unbind()
 
         def play(step: TensorDictBase) -> TensorDictBase:

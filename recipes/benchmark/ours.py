@@ -94,7 +94,5 @@ def maintenance(prices, episodes, **settings):
     """One run's net return at each price."""
     torch.set_num_threads(1)
     run = imrl.train(env="imrl.tasks:Maintenance", keep_message=True, progress=False, **settings)
-    return [
-        imrl.evaluate(run, price=price, greedy=True, episodes=episodes)["net_return"]
-        for price in prices
-    ]
+    rows = imrl.frontier(run, prices=prices, greedy=True, episodes=episodes)
+    return [each["net_return"] for each in rows]
