@@ -97,22 +97,22 @@ def test_a_graph_collects_the_batches_that_the_modules_do(short_play, task, sett
     ],
 )
 def test_a_graph_plays_the_episodes_that_the_modules_do(monkeypatch, short_play, task, settings):
-    monkeypatch.setattr("imrl.training.stage.TRACE_AFTER", 1)
+    monkeypatch.setattr("imrl.training.players.TRACE_AFTER", 1)
     config, env = imrl.Config(**SMALL | settings), imrl.make_env(task, 8, 0)
     run = Run(config, make_policy(config, env), env, 0, None, None)
 
     def played():
         with staged(run, env, 16, 0) as stage:
             totals = [stage.totals({env.sets[0].price: price}) for price in (1e-4, 1e4)]
-        return totals, len(stage.graphs)
+        return totals, stage.tracer
 
-    traced, graphs = played()
+    traced, tracer = played()
     with mock.patch("torch.jit.script", side_effect=AssertionError("which is never freed")):
         played()
     run.policy[0].register_forward_hook(lambda *_: None)  # which a graph would skip
     plain, none = played()
     torch.testing.assert_close(traced, plain, atol=0, rtol=0)
-    assert (graphs, none) == (1, 0)
+    assert [len(each.graphs) for each in tracer.graphs.values()] == [1] and none is None
 
 
 @pytest.mark.parametrize("steps", [(), (3,)])

@@ -13,7 +13,8 @@ from tensordict import TensorDictBase
 
 from imrl.envs.grid.kernels import AGENT, WALL
 from imrl.envs.grid.tasks import world
-from imrl.training.stage import Player, Stage
+from imrl.training.players import Player
+from imrl.training.stage import Stage
 from imrl.training.worth import worths
 from imrl.transforms.metrics import step_totals
 

@@ -1,40 +1,37 @@
 """Playing whole episodes of a policy in execution mode, as it is or with one thing changed."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any, TypeAlias
 
 import torch
-from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from imrl.compiling import Compiled
 from imrl.config import whole
 from imrl.envs import TaskEnv, make_env
 from imrl.envs.sources import layers
 from imrl.errors import ImrlError
-from imrl.keys import Keys, read, upcoming
+from imrl.keys import Keys, read
 from imrl.modules import execution_mode
-from imrl.modules.base import keys_of, leaves
+from imrl.modules.base import keys_of
 from imrl.seeding import forked_rngs, held_out, seed_all
 from imrl.training.environments import evaluation_env
+from imrl.training.players import Changes, Player, Tracer, make_player
 from imrl.training.run import Run, load
 from imrl.training.tracing import is_traceable
 from imrl.transforms.metrics import step_totals
 
 LONGEST = 100_000  # steps in an episode
 MOST_EPISODES = 1_000_000
-TRACE_AFTER = 128  # steps, which lose about as much time to Python as a trace takes
 
 Subject: TypeAlias = Run | TensorDictModuleBase | str | os.PathLike[str]
-Player = Callable[[TensorDictBase], TensorDictBase]
-Changes = Mapping[NestedKey, Any]  # a number to fill an entry with, or a function of that entry
 
 
 @dataclass
@@ -48,12 +45,12 @@ class Stage:
     episodes: int
     seed: int
     paired: bool  # every play meets the same levels and draws
-    played: int = 0  # steps
-    graphs: dict[tuple[NestedKey, ...], Compiled] = field(default_factory=dict)  # by what changes
 
     def totals(self, changes: Changes | None = None, episodes: int | None = None) -> Tensor:
         """One row for each episode. Each environment plays one a round, so none are favoured."""
-        player, wanted, rounds = self._fastest(changes or {}), episodes or self.episodes, []
+        changes, wanted, rounds = changes or {}, episodes or self.episodes, []
+        tracer = None if any(map(callable, changes.values())) else self.tracer
+        player = (tracer or self).player(changes)
         largest = 2**63 if isinstance(self.env, TaskEnv) else 2**31 - 1  # seed that it surely takes
         for begun in range(0, wanted, self.env.batch_size.numel()):
             if self.paired:
@@ -94,71 +91,16 @@ class Stage:
 
     def player(self, changes: Changes) -> Player:
         """The policy, with the entry at each key of `changes` changed as soon as it is written."""
-        chain, action = list(leaves(self.policy)), self.sets[0].action
-        edits: dict[int, list[NestedKey]] = {}
-        for key in changes.keys() & {*self.policy.in_keys, *self.policy.out_keys}:
-            writer = next((at for at, each in enumerate(chain) if key in each.out_keys), -1)
-            if writer >= 0 and action in chain[writer].out_keys:
-                raise ImrlError(
-                    f"one module writes {key!r} and the action, so nothing can come between."
-                )
-            edits.setdefault(writer, []).append(key)
-        # TorchRL's own modules know no execution mode, but its likeliest choice is the same.
-        market = {key for keys in self.sets for key in (keys.price, keys.inquiry)}
-        stilled = [
-            isinstance(each, ProbabilisticTensorDictModule) and market & {*each.out_keys}
-            for each in chain
-        ]
-        home = self.env.device or torch.device("cpu")
-        device = next(self.policy.parameters(), torch.empty(0, device=home)).device
+        return make_player(self.policy, self.env, self.sets, changes)
 
-        def run(step: TensorDictBase) -> TensorDictBase:
-            for at in range(-1, len(chain)):
-                if at >= 0:
-                    with (
-                        set_exploration_type(ExplorationType.DETERMINISTIC)
-                        if stilled[at]
-                        else ExitStack()
-                    ):
-                        step = chain[at](step)
-                for key in sorted(edits.get(at, ()), key=str):
-                    entry, change = step.get(key), changes[key]
-                    step.set(key, change(entry) if callable(change) else torch.fill(entry, change))
-            return step
-
-        here = run if edits or any(stilled) else self.policy
-        return here if device == home else lambda step: here(step.to(device)).to(home)
-
-    def _fastest(self, changes: Changes) -> Player:
-        """`player`, until it pays to trace that. One graph serves all numbers in `changes`."""
-        run, plain, keys = self.run, self.player(changes), tuple(changes)
+    @cached_property
+    def tracer(self) -> Tracer | None:
+        """Only for a run's default networks, on a CPU."""
+        run, policy, env = self.run, self.policy, self.env
         ours = run and run.config.compile is not False and not run.config.factory
-        on_cpu = not self.env.device and all(each.is_cpu for each in self.policy.parameters())
-        fits = isinstance(self.env, TaskEnv) and not any(map(callable, changes.values()))
-        if not (ours and on_cpu and fits and is_traceable(self.policy)):
-            return plain
-        if keys not in self.graphs:
-            seen = self.env.observation_spec.keys(True, True)
-            self.graphs[keys] = Compiled(partial(self._needed, keys), list, "trace", seen)
-        graph = self.graphs[keys]
-        numbers = torch.tensor(list(changes.values()), dtype=torch.float64).unbind()
-
-        def play(step: TensorDictBase) -> TensorDictBase:
-            self.played += 1
-            if self.played <= TRACE_AFTER:
-                return plain(step)
-            return step.update(graph.on(step, dict(step.items(True, True)))(*numbers))
-
-        return play
-
-    def _needed(
-        self, keys: Sequence[NestedKey], step: TensorDictBase, *numbers: Tensor
-    ) -> dict[NestedKey, Tensor]:
-        """What the environment and the totals read of a step, with `numbers` at `keys`."""
-        step, memory = self.player(dict(zip(keys, numbers, strict=True)))(step), self.env.memory
-        market = [key for each in self.sets for key in (each.price, each.fee, each.inquiry)]
-        needed = self.sets[0].action, *market, *memory, *map(upcoming, memory)
-        return dict(step.select(*needed, strict=False).items(True, True))
+        on_cpu = not env.device and all(each.is_cpu for each in policy.parameters())
+        fits = ours and on_cpu and isinstance(env, TaskEnv) and is_traceable(policy)
+        return Tracer(policy, env, self.sets) if fits else None
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from tensordict import NestedKey, TensorDictBase
 from imrl.keys import upcoming
 from imrl.modules import ChannelFee, PriceSpread
 from imrl.modules.base import find
-from imrl.training.stage import Player, Stage
+from imrl.training.players import Player
+from imrl.training.stage import Stage
 from imrl.training.worth import worths
 
 MOST_STEPS, MOST_LEARNERS = 1000, 3  # of an episode, and of a team

@@ -13,7 +13,8 @@ from imrl.keys import Keys, path_of, read
 from imrl.modules import RandomGate
 from imrl.modules.base import leaves
 from imrl.seeding import forked_rngs
-from imrl.training.stage import Player, Stage
+from imrl.training.players import Player
+from imrl.training.stage import Stage
 
 FARTHEST = 40.0  # log price, either way from 0
 HALVINGS = 16  # which find a worth to 0.1%
