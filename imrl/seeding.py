@@ -9,11 +9,15 @@ import torch
 
 
 def seed_all(seed: int) -> None:
-    """Seed PyTorch's, NumPy's and Python's. The first two use 32 bits, so more are hashed."""
-    short = seed if seed < 2**32 else int(np.random.SeedSequence(seed).generate_state(1)[0])
-    torch.manual_seed(short)
-    np.random.seed(short)
+    """Seed PyTorch's, NumPy's and Python's."""
+    torch.manual_seed(shortened(seed))
+    np.random.seed(shortened(seed))
     random.seed(seed)
+
+
+def shortened(seed: int) -> int:
+    """`seed`, hashed if it has more than the 32 bits that many generators use."""
+    return seed if seed < 2**32 else int(np.random.SeedSequence(seed).generate_state(1)[0])
 
 
 def held_out(seed: int, stream: int = 0) -> int:

@@ -18,7 +18,6 @@ from imrl.nn import (
     VectorEncoder,
 )
 from imrl.nn.bag import one_hot
-from imrl.training.networks import moments
 
 
 @pytest.fixture(scope="module")
@@ -245,12 +244,18 @@ def test_moments_follow_the_inputs_only_in_training_with_gradients():
 
 
 @pytest.mark.parametrize("code", [999_999, -1e20])
-def test_a_sensors_error_code_does_not_flatten_its_readings(code):
-    readings = 3 + 2 * torch.randn(512, 1)
-    readings[0] = code
-    standardise = Standardise(*moments(readings))
+def test_one_faulty_reading_does_not_flatten_the_others(code):
+    standardise, readings = Standardise(torch.zeros(1), torch.ones(1)), torch.randn(512, 1)
+    standardise(torch.cat([readings, torch.tensor([[code]])]))
+    assert standardise(readings).std() > 0.8
+
+
+def test_rare_large_readings_come_to_be_told_apart():
+    standardise, readings = Standardise(torch.zeros(1), torch.ones(1)), torch.randn(512, 1)
+    readings[:2, 0] = torch.tensor([1e3, 2e3])
     for _ in range(500):
-        assert 0.7 < standardise(readings)[1:].std() < 1
+        lower, higher = standardise(readings)[:2, 0]
+    assert higher - lower > 1
 
 
 def test_categories_are_one_hot():

@@ -12,6 +12,7 @@ from imrl.errors import ImrlError
 
 LARGEST = 10  # deviations from the mean, which a standardised number nears and never reaches
 MOMENTUM, FADING = 1 / 200, 0.999  # of the moments at first, and its factor at each call
+OUTLIER = 100  # deviations, at most, so that one faulty reading does not flatten all the others
 FEWEST = 8  # rows that move them
 SMALLEST = 8  # pixels a side; an array that is smaller is read as a vector
 
@@ -58,7 +59,7 @@ class Standardise(nn.Module):
         return nn.functional.softsign(z / LARGEST) * LARGEST
 
     def _follow(self, centred: Tensor) -> None:
-        farthest = LARGEST * self.deviation  # or one faulty reading would flatten all others
+        farthest = OUTLIER * self.deviation
         centred = centred.clamp(-farthest, farthest)
         self.mean.add_(self.momentum * centred.mean(0))
         deviation = self.deviation.lerp(centred.square().mean(0).sqrt(), self.momentum)

@@ -22,6 +22,9 @@ from imrl.modules.spread import PER_LEVEL
 MEMORY = 10  # batches in the moving average of the deviation
 FORGETTING = 0.98  # of the widest deviation, at each batch
 TRIFLE = 0.003  # of a typical value
+SPIKE = (
+    1000  # times the widest deviation, past which one faulty reward would stall the rest of a run
+)
 BANDS = range(-12, 12)  # of log price
 PADDING = ("collector", "mask")
 
@@ -216,11 +219,14 @@ class MosaicAdvantage(GAE):
         deviation = deviation.cummax(-1).values  # a band with no reward in it is no quieter
         before = self.widths.get(str(side.advantage), deviation.new_zeros(2, *deviation.shape))
         recent, widest = before.to(deviation)
-        recent = recent.lerp(deviation, 1 / MEMORY).where(deviation.isfinite(), recent)
-        widest = recent.maximum(FORGETTING * widest)
-        self.widths[str(side.advantage)] = torch.stack([recent, widest])
         # Before any reward, all that a critic has to say is noise.
         trifle = sum(TRIFLE * each.scales[0] for each in self.adaptive) + 1e-8
+        spike = (SPIKE * (widest + trifle)).where(widest > 0, torch.inf)
+        recent = recent.lerp(deviation.minimum(spike), 1 / MEMORY).where(
+            deviation.isfinite(), recent
+        )
+        widest = recent.maximum(FORGETTING * widest)
+        self.widths[str(side.advantage)] = torch.stack([recent, widest])
         unit = (deviation + self.floor * widest + trifle) * (1 if band is None else band)
         centred, unit = centred.sum(-1), unit.sum(-1)
         batch.update(dict(zip(side[1:], (value, centred / unit, target), strict=True)))

@@ -27,8 +27,6 @@ from imrl.nn import (
 )
 from imrl.nn.encoders import is_image
 
-FENCE = 3  # times the span of a sample without its tails
-
 
 def make_network(
     config: Config,
@@ -107,18 +105,11 @@ def _encoder(
     sample = env.random_play.views[path].flatten(0, lead - 1)
     rows_are_learners = len(shape) == 2 and shape[:1] == env.learners
     if is_image(shape) and not rows_are_learners:
-        pixels = sample[:: len(sample) // 64 + 1].flatten()
-        return ImageEncoder(shape, *moments(pixels, tail=0), hidden)
+        return ImageEncoder(shape, *moments(sample[:: len(sample) // 64 + 1].flatten()), hidden)
     return VectorEncoder(*moments(sample), hidden)
 
 
-def moments(sample: Tensor, tail: float = 0.05) -> tuple[Tensor, Tensor]:
-    """A number that random play never moved gets a deviation of 1.
-
-    An outlier, such as a sensor's error code, counts as no farther than `FENCE` from the rest.
-    """
-    sample, cut = sample.double(), int(tail * len(sample))
-    low, high = (sample.kthvalue(at, 0).values for at in (cut + 1, len(sample) - cut))
-    slack = (FENCE * (high - low)).where(high > low, torch.inf)
-    deviation, mean = torch.std_mean(sample.clamp(low - slack, high + slack), 0)
+def moments(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """A number that random play never moved gets a deviation of 1."""
+    deviation, mean = torch.std_mean(sample.double(), 0)
     return mean, torch.where(deviation > 1e-13 * mean.abs(), deviation, 1)

@@ -21,7 +21,7 @@ from imrl.errors import ImrlError
 from imrl.keys import Keys, read
 from imrl.modules import execution_mode
 from imrl.modules.base import keys_of
-from imrl.seeding import forked_rngs, held_out, seed_all
+from imrl.seeding import forked_rngs, held_out, seed_all, shortened
 from imrl.training.environments import evaluation_env
 from imrl.training.players import Changes, Player, Tracer, make_player
 from imrl.training.run import Run, load
@@ -51,11 +51,13 @@ class Stage:
         changes, wanted, rounds = changes or {}, episodes or self.episodes, []
         tracer = None if any(map(callable, changes.values())) else self.tracer
         player = (tracer or self).player(changes)
-        largest = 2**63 if isinstance(self.env, TaskEnv) else 2**31 - 1  # seed that it surely takes
         for begun in range(0, wanted, self.env.batch_size.numel()):
-            if self.paired:
-                self.env.set_seed(held_out(self.seed, begun) % largest, static_seed=True)
-            seed_all(held_out(self.seed, begun))
+            seed = held_out(self.seed, begun)
+            if self.paired and isinstance(self.env, TaskEnv):
+                self.env.set_seed(seed, static_seed=True)
+            elif self.paired:  # a static seed would give each worker the same episodes
+                self.env.set_seed(shortened(seed) % 2**31)
+            seed_all(seed)
             totals = torch.zeros((), dtype=torch.float64)
             for taken, playing in self.steps(player, wanted - begun):
                 added = step_totals(taken, read(taken, ("next", self.sets[0].reward)), self.sets)
