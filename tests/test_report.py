@@ -53,6 +53,23 @@ def test_the_table_and_curves_match_a_worked_example(tmp_path):
     assert imrl.report(tmp_path, versus="dqn").table["return_gain"][0] == pytest.approx(-0.45)
 
 
+def test_runs_of_two_lengths_are_compared_where_both_ran(tmp_path):
+    write_run(tmp_path, "short", 0, 0.5, [0, 0.5])
+    write_run(tmp_path, "long", 0, 1, [0, 0.5, 1, 1])
+    assert imrl.report(tmp_path).table["area"].tolist() == [0.25, 0.25]
+
+
+def test_only_episodes_at_a_runs_own_price_fill_the_smoothing_window(tmp_path):
+    rows = [
+        {"frames": at, "episodes": 500 * at, "train/episodes": 50, "train/return": at % 2}
+        for at in range(1, 5)
+    ]
+    path = write_run(tmp_path, "immarl", 0, 0.5) / "metrics.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)) + "\n")
+    line = imrl.report(tmp_path).figures["return_by_frames"].axes[0].lines[0]
+    assert set(line.get_ydata()) == {0.5}
+
+
 def test_free_episodes_give_a_run_no_return_and_no_head_start(tmp_path):
     for setup, returns in ("standard", [-9, -9, -5, -1]), ("immarl", [None, None, -5, -1]):
         rows = [
@@ -101,7 +118,7 @@ def test_setups_that_ran_under_other_settings_say_so(tmp_path):
 
 
 def test_rows_of_few_episodes_are_pooled_with_the_ones_before():
-    smoothed = _smoothed(np.array([2, 102, 103, 400]), np.array([1, 0, 1, 0.5]))
+    smoothed = _smoothed(np.array([2, 100, 1, 297]), np.array([1, 0, 1, 0.5]))
     assert np.isnan(smoothed[0]) and smoothed[1:] == pytest.approx([0, 0.01, 0.5])
 
 

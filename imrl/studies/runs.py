@@ -98,7 +98,8 @@ def _read(folder: RunFolder, rows: str, missing: list[str]) -> Record:
     if summary is not None:
         curves = _until_the_end(folder, curves, summary, "format_version" in settings, missing)
     if rows == "train" and len(curves["frames"]) and "train/episodes" in logged[0]:
-        curves["return"] = _smoothed(curves["episodes"], curves["return"])
+        counts = _columns(logged, {"counts": "train/episodes"}, "metrics.jsonl")["counts"]
+        curves["return"] = _smoothed(counts[: len(curves["frames"])], curves["return"])
     task = read_json(folder.task).get("digest") if folder.task.exists() else None
     return Record(
         folder.path,
@@ -196,13 +197,13 @@ def _earlier_frames(settings: dict[str, Any], logged: list[dict[str, Any]]) -> d
     return {"earlier_frames": ends} if ends else {}
 
 
-def _smoothed(episodes: np.ndarray, returns: np.ndarray) -> np.ndarray:
+def _smoothed(counts: np.ndarray, returns: np.ndarray) -> np.ndarray:
     """Each row's return over its last `WINDOW` episodes or more.
 
     A row may hold only a few, and the first to end in a round of long episodes are the lucky ones.
-    Episodes of a row with no return, which were all free or at other prices, do not count.
+    Episodes that were free or at other prices are in no row's return, nor in `counts`.
     """
-    counts = np.diff(episodes, prepend=0) * ~np.isnan(returns)
+    counts = np.nan_to_num(counts) * ~np.isnan(returns)
     episodes = counts.cumsum()
     window = max(1, min(WINDOW, episodes[-1]))
     totals, spans = np.cumsum(np.nan_to_num(returns) * counts), np.maximum(counts, window)

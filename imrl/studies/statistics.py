@@ -113,17 +113,21 @@ def frames_to(record: Record, threshold: float) -> float:
     return frames[-1] if record.final and record.final["return"] >= threshold else np.inf
 
 
-def area(record: Record, start: float) -> float:
-    """The mean return by frames, from `start` on: higher for a run that learns sooner."""
+def area(record: Record, start: float, end: float) -> float:
+    """The mean return by frames, from `start` to `end`: higher for a run that learns sooner."""
     frames, returns = _defined(record, "frames", "return")
-    weights = np.diff(frames.clip(min=start), prepend=start)
+    weights = np.diff(frames.clip(start, max(start, end)), prepend=start)
     return np.average(returns, weights=weights) if weights.any() else np.nan
 
 
-def _silent_until(record: Record) -> float:
-    """The frames before its first return. A run with free episodes tells nothing of those."""
-    known = ~np.isnan(record.curves["return"])
-    return record.curves["frames"][: known.argmax()].max(initial=0) if known.any() else 0
+def _shared_span(runs: list[Record]) -> tuple[float, float]:
+    """The frames for which every run has a return. One with free episodes has none at first."""
+    start, end = 0, np.inf
+    for run in runs:
+        frames, known = run.curves["frames"], ~np.isnan(run.curves["return"])
+        if known.any():
+            start, end = frames[: known.argmax()].max(initial=start), min(end, frames[-1])
+    return start, end
 
 
 def _defined(record: Record, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
@@ -184,10 +188,8 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
             [*FINALS, *(name for runs in done.values() for run in runs for name in run.final or ())]
         )
     ]
-    starts = {
-        env: max(
-            (_silent_until(run) for key in done if key[0] == env for run in done[key]), default=0
-        )
+    spans = {
+        env: _shared_span([run for key in done if key[0] == env for run in done[key]])
         for env in {env for env, _ in groups}
     }
     finals = {
@@ -195,14 +197,14 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
             name: np.array([run.final.get(name, np.nan) for run in runs if run.final])
             for name in names
         }
-        | {"area": np.array([area(run, starts[key[0]]) for run in runs])}
+        | {"area": np.array([area(run, *spans[key[0]]) for run in runs])}
         for key, runs in done.items()
     }
     thresholds = {
         env: default_threshold(env, [runs for key, runs in groups.items() if key[0] == env])
         if threshold is None
         else threshold
-        for env in starts
+        for env in spans
     }
     rows = []
     for (env, setup), final in finals.items():
