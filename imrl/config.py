@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from numbers import Real
 from typing import Annotated, Any, Literal
 
@@ -310,12 +311,12 @@ def env_name(env: Any) -> str:
     name = getattr(env, "__qualname__", None)
     if name and "<" not in name and not inspect.ismethod(env):
         return f"{env.__module__}:{name}"
-    source = getattr(env, "source", env)
+    source = inspect.getattr_static(env, "source", env)
     if inspect.isclass(source) or inspect.isfunction(source):
-        source = source.__name__.strip("<>")
-    elif not isinstance(source, str):
-        source = getattr(getattr(source, "spec", None), "id", None) or type(source).__name__
-    return f"<{source}>"
+        return f"<{source.__name__.strip('<>')}>"
+    with suppress(AttributeError, RuntimeError):  # the latter from a TorchRL batch not yet started
+        source = source.spec.id if isinstance(source.spec.id, str) else source
+    return f"<{source if isinstance(source, str) else type(source).__name__}>"
 
 
 def is_unnamed(env: str) -> bool:

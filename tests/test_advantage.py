@@ -40,6 +40,15 @@ def test_joined_trajectories_do_not_run_into_each_other():
     assert advantage(batch)["learner", "value_target"].flatten().tolist() == [3, 6, 3]
 
 
+def test_one_faulty_reward_is_forgotten_whatever_its_size():
+    advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()), gamma=0)
+    batch = three_steps()[:2].set("observation", torch.zeros(2, 1))
+    for size in [1.0] * 30 + [1e12] + [1.0] * 200:
+        batch["next", "learner", "reward"] = torch.tensor([[size], [-size]])
+        found = advantage(batch.clone())["learner", "advantage"]
+    assert found.max() > 0.8
+
+
 def test_small_advantages_count_in_full_unless_wide_ones_were_lately_seen():
     advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()), gamma=0, floor=0.1)
     batch, sizes = three_steps()[:2].set("observation", torch.zeros(2, 1)), []

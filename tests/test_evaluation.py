@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 from games import Guess
+from own_tasks import Plain
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.envs import GymWrapper, SerialEnv
 from torchrl.modules import ProbabilisticActor
 
 import imrl
 from imrl.cli import main
+from imrl.training.stage import staged
 
 STAKES = (0.2, 0.4, 0.8, 1.6)
 
@@ -79,9 +82,16 @@ def test_a_frontier_takes_any_prices():
     rows = play(imrl.frontier, prices=np.array([0.3, 0, 9]), greedy=True)
     assert [row["price"] for row in rows] == [0.3, 0, 9]
     assert [row["eq"] for row in rows] == pytest.approx([0.5, 1, 0], abs=0.025)
-    for prices in (5, "5", [-1], {"explorer": 5}):
+    for prices in (np.array(5), "5", [-1], {"explorer": 5}):
         with pytest.raises(imrl.ImrlError, match="price"):
             play(imrl.frontier, prices=prices)
+
+
+def test_each_worker_of_a_torchrl_batch_plays_its_own_episodes():
+    env = SerialEnv(16, lambda: GymWrapper(Plain(), categorical_action_encoding=True))
+    blind = TensorDictModule(lambda seen: seen[:, 0].long() * 0, ["observation"], ["action"])
+    with staged(blind, env, 16, 0) as stage:
+        assert len(stage.totals()[:, 0].unique()) > 2
 
 
 def test_a_stock_gate_is_thresholded():

@@ -184,6 +184,14 @@ def test_totals_start_anew_when_a_collector_resets_between_batches():
     assert [batch["next", "episode", "steps"].max() for batch in collector] == [4, 4, 4]
 
 
+@pytest.mark.parametrize("option", ["set_truncated", "split_trajs"])
+def test_collector_options_that_would_falsify_the_totals_are_refused(option):
+    both, env = Compose(InformationMarket(), InformationMetrics()), make_env(own_tasks.Plain, 2)
+    collector = Collector(env, frames_per_batch=6, total_frames=12, postproc=both, **{option: True})
+    with pytest.raises(ImrlError, match=option):
+        list(collector)
+
+
 def buyer(keys, rate=1.0):
     act = TensorDictModule(lambda price: price[..., 0].long(), [keys.price], [keys.action])
     parts = FixedPrice(0.25, keys=keys), ChannelFee(0.5, keys=keys), RandomGate(rate, keys=keys)

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -14,11 +15,19 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.wrappers import TransformObservation, TransformReward
 from own_tasks import Coin
-from torchrl.envs import GymWrapper, RenameTransform, SerialEnv, TransformedEnv, check_env_specs
+from torchrl.envs import (
+    GymWrapper,
+    ParallelEnv,
+    RenameTransform,
+    SerialEnv,
+    TransformedEnv,
+    check_env_specs,
+)
 
 import imrl
 from imrl import ImrlError, Task, make_env
 from imrl.cli import main
+from imrl.config import env_name
 from imrl.modules.base import find
 
 pytestmark = pytest.mark.usefixtures("short_frontier")
@@ -290,6 +299,11 @@ def test_a_torchrl_class_that_takes_num_envs_is_a_factory():
 
 def test_a_batch_of_a_fixed_size_sets_num_envs():
     assert imrl.train(env=Guess(count=5), frames=100, final_episodes=7).config.num_envs == 5
+
+
+@pytest.mark.parametrize("batch", [SerialEnv, ParallelEnv])
+def test_a_torchrl_batch_has_a_label_before_it_has_started(batch):
+    assert env_name(batch(2, partial(GymWrapper, Coin()))) == f"<{batch.__name__}>"
 
 
 def test_an_episode_that_never_ends_is_refused_and_costs_no_training(monkeypatch, tmp_path):

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -63,7 +63,7 @@ def frontier(
     subject: Subject,
     env: Any = None,
     *,
-    prices: Iterable[float] | None = None,
+    prices: Sequence[float] | None = None,
     greedy: bool = False,
     episodes: int = DEFAULTS.final_episodes,
     seed: int = 0,
@@ -75,11 +75,10 @@ def frontier(
     The listed prices of several sensors rise together: `price` is their mean, and `NAME/price` each
     one's. The other arguments are those of `evaluate`.
     """
-    if isinstance(prices, str | Mapping) or not isinstance(prices, Iterable | None):
+    given = np.array(() if prices is None else prices, object)
+    if given.ndim != 1:
         raise ImrlError(f"prices must be a list of numbers, not {prices!r}.")
-    listed = [
-        float(number("a price", each, most=DEAREST)) for each in (() if prices is None else prices)
-    ]
+    listed = [float(number("a price", each, most=DEAREST)) for each in given]
     with staged(subject, env, episodes, seed, keys, greedy=greedy) as stage:
         demand = Demand(stage)
         for price in listed:

@@ -63,7 +63,7 @@ class InformationMetrics(Transform):
         self.fields, self.columns = fields, _columns(sets)
         self.sets, self.keys, self.out_key = sets, sets[0], out_key
         self.carried = torch.zeros((), dtype=torch.float64)
-        self.trajectory = torch.tensor(-1)
+        self.trajectory, self.ended = torch.tensor(-1), torch.tensor(False)
 
     def _added(self, tensordict: TensorDictBase, after: TensorDictBase) -> Tensor:
         read(after, (self.keys.learner, "reward"), _NEEDS_MARKET)
@@ -76,10 +76,12 @@ class InformationMetrics(Transform):
         return tensordict.set(self.out_key, dict(zip(self.fields, values, strict=True)))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if not tensordict.ndim or tensordict.names[-1] != "time":
+        split = ("collector", "mask") in tensordict.keys(True)
+        if split or not tensordict.ndim or tensordict.names[-1] != "time":
             raise ImrlError(
                 "InformationMetrics needs consecutive steps, in a last dimension named 'time' "
-                "as a collector gives them. For shuffled samples, put it on the environment."
+                "as a collector gives them. For shuffled samples or split_trajs, put it on the "
+                "environment."
             )
         time, after = tensordict.ndim - 1, read(tensordict, "next")
         added = self._added(tensordict, after).double().movedim(time, 0)
@@ -91,7 +93,10 @@ class InformationMetrics(Transform):
             ids = ids.movedim(time, 0).reshape(
                 *added.shape[: time + 1], *[1] * (added.ndim - time - 1)
             )
-            carried, self.trajectory = carried * (ids[0] == self.trajectory), ids[-1].clone()
+            same = ids[0] == self.trajectory
+            if (same & self.ended).any():
+                raise ImrlError("an episode went on after its end. Turn off set_truncated.")
+            carried, self.trajectory, self.ended = carried * same, ids[-1].clone(), done[-1].clone()
         totals = []
         for step, going_on in zip(added, (~done).double(), strict=True):
             totals.append(carried + step)
