@@ -5,7 +5,6 @@ import math
 import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from numbers import Real
 from typing import Annotated, Any, Literal
 
@@ -313,10 +312,13 @@ def env_name(env: Any) -> str:
         return f"{env.__module__}:{name}"
     source = inspect.getattr_static(env, "source", env)
     if inspect.isclass(source) or inspect.isfunction(source):
-        return f"<{source.__name__.strip('<>')}>"
-    with suppress(AttributeError, RuntimeError):  # the latter from a TorchRL batch not yet started
-        source = source.spec.id if isinstance(source.spec.id, str) else source
-    return f"<{source if isinstance(source, str) else type(source).__name__}>"
+        source = source.__name__.strip("<>")
+    elif not isinstance(source, str):
+        # A TorchRL batch that has not started would start, or fail, at any attribute that it lacks.
+        spec = None if getattr(source, "is_closed", False) else getattr(source, "spec", None)
+        name = getattr(spec, "id", None)
+        source = name if isinstance(name, str) else type(source).__name__
+    return f"<{source}>"
 
 
 def is_unnamed(env: str) -> bool:

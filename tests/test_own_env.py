@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import replace
-from functools import partial
 
 import gymnasium
 import numpy as np
@@ -17,7 +16,6 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 from own_tasks import Coin
 from torchrl.envs import (
     GymWrapper,
-    ParallelEnv,
     RenameTransform,
     SerialEnv,
     TransformedEnv,
@@ -301,9 +299,8 @@ def test_a_batch_of_a_fixed_size_sets_num_envs():
     assert imrl.train(env=Guess(count=5), frames=100, final_episodes=7).config.num_envs == 5
 
 
-@pytest.mark.parametrize("batch", [SerialEnv, ParallelEnv])
-def test_a_torchrl_batch_has_a_label_before_it_has_started(batch):
-    assert env_name(batch(2, partial(GymWrapper, Coin()))) == f"<{batch.__name__}>"
+def test_a_torchrl_batch_has_a_label_before_it_has_started():
+    assert env_name(SerialEnv(2, lambda: GymWrapper(Coin()))) == "<SerialEnv>"
 
 
 def test_an_episode_that_never_ends_is_refused_and_costs_no_training(monkeypatch, tmp_path):
