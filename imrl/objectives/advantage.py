@@ -21,10 +21,8 @@ from imrl.modules.spread import PER_LEVEL
 
 MEMORY = 10  # batches in the moving average of the deviation
 FORGETTING = 0.98  # of the widest deviation, at each batch
+SPIKE = 1000  # times that widest deviation, at most, or one faulty reward would stall a run
 TRIFLE = 0.003  # of a typical value
-SPIKE = (
-    1000  # times the widest deviation, past which one faulty reward would stall the rest of a run
-)
 BANDS = range(-12, 12)  # of log price
 PADDING = ("collector", "mask")
 
@@ -221,10 +219,8 @@ class MosaicAdvantage(GAE):
         recent, widest = before.to(deviation)
         # Before any reward, all that a critic has to say is noise.
         trifle = sum(TRIFLE * each.scales[0] for each in self.adaptive) + 1e-8
-        spike = (SPIKE * (widest + trifle)).where(widest > 0, torch.inf)
-        recent = recent.lerp(deviation.minimum(spike), 1 / MEMORY).where(
-            deviation.isfinite(), recent
-        )
+        limited = deviation.minimum(SPIKE * (widest + trifle)).where(widest > 0, deviation)
+        recent = recent.lerp(limited, 1 / MEMORY).where(deviation.isfinite(), recent)
         widest = recent.maximum(FORGETTING * widest)
         self.widths[str(side.advantage)] = torch.stack([recent, widest])
         unit = (deviation + self.floor * widest + trifle) * (1 if band is None else band)
