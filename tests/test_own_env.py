@@ -333,7 +333,7 @@ def test_no_global_draw_recurs_between_training_and_the_rounds_of_an_evaluation(
     assert len(set(drawn) - trained) == 40 * 3
 
 
-def test_a_torchrl_object_is_evaluated_as_it_was_trained(tmp_path):
+def test_a_torchrl_object_is_evaluated_as_it_was_trained(tmp_path, short_play):
     def coins():  # with one-hot actions
         space = spaces.Box(0, 1)
         return GymWrapper(TransformObservation(own_tasks.Plain(), lambda x: x["state"], space))
