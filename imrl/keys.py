@@ -103,6 +103,7 @@ def beside(key: NestedKey, suffix: str) -> NestedKey:
 
 
 KEYS = Keys()
+PADDING = ("collector", "mask")  # false where a collector has padded a trajectory
 
 
 def path_of(key: NestedKey) -> tuple[str, ...]:

@@ -14,7 +14,18 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from imrl.config import DEFAULTS, number
 from imrl.errors import ImrlError
-from imrl.keys import KEYS, OWN, Keys, chance_of, cost_of, key_sets, read, require_charged, shaped
+from imrl.keys import (
+    KEYS,
+    OWN,
+    PADDING,
+    Keys,
+    chance_of,
+    cost_of,
+    key_sets,
+    read,
+    require_charged,
+    shaped,
+)
 from imrl.modules import MosaicCritic, Trunk
 from imrl.modules.base import find, leaves
 from imrl.modules.spread import PER_LEVEL
@@ -24,7 +35,6 @@ FORGETTING = 0.98  # of the widest deviation, at each batch
 SPIKE = 1000  # times that widest deviation, at most, or one faulty reward would stall a run
 TRIFLE = 0.003  # of a typical value
 BANDS = range(-12, 12)  # of log price
-PADDING = ("collector", "mask")
 
 Ends = tuple[Tensor, Tensor]
 

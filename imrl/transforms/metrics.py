@@ -11,7 +11,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
 from imrl.errors import ImrlError
-from imrl.keys import KEYS, OWN, Keys, key_sets, read, require_charged
+from imrl.keys import KEYS, OWN, PADDING, Keys, key_sets, read, require_charged
 from imrl.metrics import equilibrium_quotient, summarise, value_of_information
 from imrl.transforms.market import purchase, with_states
 
@@ -76,7 +76,7 @@ class InformationMetrics(Transform):
         return tensordict.set(self.out_key, dict(zip(self.fields, values, strict=True)))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        split = ("collector", "mask") in tensordict.keys(True)
+        split = PADDING in tensordict.keys(True)
         if split or not tensordict.ndim or tensordict.names[-1] != "time":
             raise ImrlError(
                 "InformationMetrics needs consecutive steps, in a last dimension named 'time' "
