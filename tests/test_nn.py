@@ -18,6 +18,7 @@ from imrl.nn import (
     VectorEncoder,
 )
 from imrl.nn.bag import one_hot
+from imrl.nn.standardise import moments_without_codes
 
 
 @pytest.fixture(scope="module")
@@ -248,6 +249,26 @@ def test_one_faulty_reading_does_not_flatten_the_others(code):
     standardise, readings = Standardise(torch.zeros(1), torch.ones(1)), torch.randn(512, 1)
     standardise(torch.cat([readings, torch.tensor([[code]])]))
     assert standardise(readings).std() > 0.8
+
+
+@pytest.mark.parametrize("share", [0.002, 0.05, 0.4])
+@pytest.mark.parametrize("codes", [[9999], [-1], [-9999, 9999], [-torch.finfo().max]])
+def test_a_recurring_code_leaves_the_real_readings_their_size(codes, share):
+    readings, codes = 5 + torch.randn(2000, 1) / 100, torch.tensor(codes).float()[:, None]
+    sample = torch.cat([readings, codes.repeat(int(2000 * share / len(codes)), 1)])
+    standardise = Standardise(*moments_without_codes(sample))
+    for _ in range(200):
+        standardise(sample[torch.randperm(len(sample))[:512]])
+    assert standardise.mean.item() == pytest.approx(5, abs=0.002)
+    assert standardise.deviation.item() == pytest.approx(0.01, rel=0.1)
+    assert (standardise(codes).abs() > 9).all()
+
+
+def test_flags_levels_and_sparse_numbers_have_no_codes():
+    luck, noise = torch.rand(2, 1000)
+    levels = (luck < 0.1) * (1 + (noise < 0.5))
+    sample = torch.stack([luck < 0.01, levels, (luck < 0.1) * (100 + noise), noise], 1).double()
+    torch.testing.assert_close(moments_without_codes(sample), (sample.mean(0), sample.std(0)))
 
 
 def test_rare_large_readings_come_to_be_told_apart():

@@ -9,62 +9,10 @@ from torch import Tensor, nn
 
 from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
+from imrl.nn.network import leading
+from imrl.nn.standardise import Standardise
 
-LARGEST = 10  # deviations from the mean, which a standardised number nears and never reaches
-MOMENTUM, FADING = 1 / 200, 0.999  # of the moments at first, and its factor at each call
-OUTLIER = 100  # deviations, at most, so that one faulty reading does not flatten all the others
-FEWEST = 8  # rows that move them
 SMALLEST = 8  # pixels a side; an array that is smaller is read as a vector
-
-
-def leading(inputs: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The batch shape of `inputs`, which must end in `shape`."""
-    at = inputs.ndim - len(shape)
-    if tuple(inputs.shape[at:]) != shape:
-        raise ImrlError(f"this encoder reads the shape {list(shape)}, not {list(inputs.shape)}.")
-    return tuple(inputs.shape[:at])
-
-
-class Standardise(nn.Module):
-    """Maps `[*B, *shape]` to flat numbers in deviations from their mean, softly limited to ten.
-
-    In training mode, each call with gradients on moves the moments a little towards those of its
-    input, since a trained policy meets other numbers than a random one. The deviation can fall to
-    a tenth of its first value. The moves die away, so that they do not outlast the learning.
-
-    Args:
-        mean, deviation: first estimates, in the input's shape.
-    """
-
-    mean: Tensor
-    deviation: Tensor
-    narrowest: Tensor
-    momentum: Tensor
-
-    def __init__(self, mean: Tensor, deviation: Tensor) -> None:
-        super().__init__()
-        self.shape = tuple(mean.shape)
-        self.register_buffer("mean", mean.flatten().double().clone())  # an offset may be large
-        self.register_buffer("deviation", deviation.flatten().float().clone())
-        self.register_buffer("narrowest", self.deviation / LARGEST)
-        self.register_buffer("momentum", torch.tensor(MOMENTUM))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        batch = leading(inputs, self.shape)
-        flat = inputs.reshape(*batch, len(self.mean)).to(self.mean.dtype)
-        centred = (flat - self.mean).to(self.deviation.dtype)
-        z = centred / self.deviation.clone()  # which `_follow` changes before the backward pass
-        if self.training and torch.is_grad_enabled() and math.prod(batch) >= FEWEST:
-            self._follow(centred.detach().flatten(0, -2))
-        return nn.functional.softsign(z / LARGEST) * LARGEST
-
-    def _follow(self, centred: Tensor) -> None:
-        farthest = OUTLIER * self.deviation
-        centred = centred.clamp(-farthest, farthest)
-        self.mean.add_(self.momentum * centred.mean(0))
-        deviation = self.deviation.lerp(centred.square().mean(0).sqrt(), self.momentum)
-        self.deviation.copy_(deviation.maximum(self.narrowest))
-        self.momentum.mul_(FADING)
 
 
 class VectorEncoder(nn.Sequential):

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
 from imrl.nn.bag import AGENT, bag, table_rows
-from imrl.nn.encoders import leading
-from imrl.nn.network import linear
+from imrl.nn.network import leading, linear
 
 Objects = Sequence[tuple[int, int, int]]
 

@@ -11,6 +11,14 @@ from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
 
 
+def leading(inputs: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch shape of `inputs`, which must end in `shape`."""
+    at = inputs.ndim - len(shape)
+    if tuple(inputs.shape[at:]) != shape:
+        raise ImrlError(f"this encoder reads the shape {list(shape)}, not {list(inputs.shape)}.")
+    return tuple(inputs.shape[:at])
+
+
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     """A layer with orthogonal first weights, as is usual for PPO."""
     layer = nn.Linear(inputs, outputs)

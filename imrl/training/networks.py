@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey
-from torch import Tensor, nn
+from torch import nn
 from torchrl.data import Categorical, Composite, MultiCategorical, TensorSpec
 
 from imrl.config import Config
@@ -26,6 +26,7 @@ from imrl.nn import (
     VectorEncoder,
 )
 from imrl.nn.encoders import is_image
+from imrl.nn.standardise import moments, moments_without_codes
 
 
 def make_network(
@@ -106,10 +107,4 @@ def _encoder(
     rows_are_learners = len(shape) == 2 and shape[:1] == env.learners
     if is_image(shape) and not rows_are_learners:
         return ImageEncoder(shape, *moments(sample[:: len(sample) // 64 + 1].flatten()), hidden)
-    return VectorEncoder(*moments(sample), hidden)
-
-
-def moments(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """A number that random play never moved gets a deviation of 1."""
-    deviation, mean = torch.std_mean(sample.double(), 0)
-    return mean, torch.where(deviation > 1e-13 * mean.abs(), deviation, 1)
+    return VectorEncoder(*moments_without_codes(sample), hidden)

@@ -1,0 +1,90 @@
+"""Bringing numbers in raw units to a size that a network can read.
+
+A *code* is a number's highest or lowest value, when that lies far from all the others, as 9999
+does for a failed reading. It is left out of the moments, or it would flatten the real readings.
+Being one value, it loses nothing by coming out near the limit.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from imrl.nn.network import leading
+
+LARGEST = 10  # deviations from the mean, which a standardised number nears
+CODE = 20  # deviations from the mean, at least
+OUTLIER = 100  # deviations, at most, so that a few faulty readings move the moments little
+ENDLESS = 1e12  # deviations, which stand for any more, since infinity's softsign is NaN
+MOMENTUM, FADING = 1 / 200, 0.999  # of the moments at first, and its factor at each call
+FEWEST = 8  # rows that move them
+
+
+class Standardise(nn.Module):
+    """Maps `[*B, *shape]` to flat numbers in deviations from their mean, softly limited to ten.
+
+    In training mode, each call with gradients on moves the moments a little towards those of its
+    input, since a trained policy meets other numbers than a random one. The deviation can fall to
+    a tenth of its first value. The moves die away, so that they do not outlast the learning.
+
+    Args:
+        mean, deviation: first estimates, in the input's shape.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+    narrowest: Tensor
+    momentum: Tensor
+
+    def __init__(self, mean: Tensor, deviation: Tensor) -> None:
+        super().__init__()
+        self.shape = tuple(mean.shape)
+        self.register_buffer("mean", mean.flatten().double().clone())  # an offset may be large
+        self.register_buffer("deviation", deviation.flatten().float().clone())
+        self.register_buffer("narrowest", self.deviation / LARGEST)
+        self.register_buffer("momentum", torch.tensor(MOMENTUM))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        batch = leading(inputs, self.shape)
+        flat = inputs.reshape(*batch, len(self.mean)).to(self.mean.dtype)
+        centred = (flat - self.mean).to(self.deviation.dtype)
+        z = centred / self.deviation.clone()  # which `_follow` changes before the backward pass
+        if self.training and torch.is_grad_enabled() and math.prod(batch) >= FEWEST:
+            self._follow(centred.detach().flatten(0, -2))
+        return nn.functional.softsign(z.clamp(-ENDLESS, ENDLESS) / LARGEST) * LARGEST
+
+    def _follow(self, centred: Tensor) -> None:
+        extreme = (centred == centred.amax(0)) | (centred == centred.amin(0))
+        code = extreme & (centred.abs() > CODE * self.deviation)
+        farthest = OUTLIER * self.deviation
+        centred = centred.clamp(-farthest, farthest)
+        self.mean.add_(self.momentum * centred.where(~code, 0).mean(0))
+        width = centred.where(~code, self.deviation).square().mean(0).sqrt()
+        self.deviation.copy_(self.deviation.lerp(width, self.momentum).maximum(self.narrowest))
+        self.momentum.mul_(FADING)
+
+
+def moments(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and deviation along the first dimension. What never moved has a deviation of 1."""
+    deviation, mean = torch.std_mean(sample.double(), 0)
+    return mean, deviation.where(_moved(mean, deviation), 1)
+
+
+def moments_without_codes(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """First estimates for `Standardise`."""
+    sample = sample.double()
+    mean, deviation = moments(sample)
+    top, bottom = sample == sample.amax(0), sample == sample.amin(0)
+    for code in (top, bottom, top | bottom):
+        rest = sample.where(~code, torch.nan)
+        middle = rest.nanmean(0)
+        width = (rest - middle).square().nanmean(0).sqrt()
+        # A common one must lie farther out, or sparse numbers would mostly sit at the limit.
+        far = (sample - middle).abs() * (~code).double().mean(0).square() > CODE * width
+        found = (far | ~code).all(0) & _moved(middle, width)
+        mean, deviation = middle.where(found, mean), width.where(found, deviation)
+    return mean, deviation
+
+
+def _moved(mean: Tensor, deviation: Tensor) -> Tensor:
+    return deviation > 1e-13 * mean.abs()
