@@ -25,6 +25,7 @@ from imrl.keys import (
     read,
     require_charged,
     shaped,
+    upcoming,
 )
 from imrl.modules import MosaicCritic, Trunk
 from imrl.modules.base import find, leaves
@@ -34,6 +35,7 @@ MEMORY = 10  # batches in the moving average of the deviation
 FORGETTING = 0.98  # of the widest deviation, at each batch
 SPIKE = 1000  # times that widest deviation, at most, or one faulty reward would stall a run
 TRIFLE = 0.003  # of a typical value
+SPARSE = 0.001  # of the steps in a batch, that have a reward
 BANDS = range(-12, 12)  # of log price
 
 Ends = tuple[Tensor, Tensor]
@@ -64,6 +66,9 @@ class MosaicAdvantage(GAE):
     Each learner's and explorer's advantage is centred, and divided by its deviation plus `floor`
     times the widest that this has lately been. So the faint traces of a first sparse reward count
     in full, while the noise left in a solved task does not.
+
+    In a batch with a task reward on under one step in a thousand, `lmbda` is 1. The critic has then
+    had too little to learn from, and its errors would steer the learner away from exploring.
 
     After a `PriceSpread`, each band of prices has a deviation of its own, or dear episodes would
     drown cheap ones. With `apart`, an explorer learns only in the episodes that charge its price,
@@ -117,11 +122,13 @@ class MosaicAdvantage(GAE):
         require_charged(tensordict, self.sets)
         keys, ends = self.sets[0], self._ends(tensordict)
         now, after = self._valued(tensordict, ends)
-        estimate = partial(self._estimate, tensordict, now, after, ends)
         valid = tensordict.get(PADDING, self.gamma.new_ones(now.shape, dtype=torch.bool))
         playing = valid.reshape(*now.shape, *[1] * (1 if keys.group is None else 2))
         playing = playing & tensordict.get(keys.active, True)
         reward, charged = self._learners_reward(tensordict)
+        rewarded = tensordict.get(upcoming(keys.reward), reward) != 0
+        lmbda = self.lmbda.where(rewarded.sum() >= SPARSE * rewarded.numel(), 1)
+        estimate = partial(self._estimate, tensordict, now, after, ends, lmbda)
         taught = playing & self.lessons(tensordict)[0]
         unit = estimate(self.learner, reward, taught)
         for each in charged:
@@ -206,6 +213,7 @@ class MosaicAdvantage(GAE):
         now: TensorDictBase,
         after: TensorDictBase,
         ends: list[Ends],
+        lmbda: Tensor,
         side: Side,
         reward: Tensor,
         counted: Tensor,
@@ -216,7 +224,7 @@ class MosaicAdvantage(GAE):
         cut, terminated = ends[value.ndim > ends[0][0].ndim]
         following = read(after, side.value).where(cut, value.roll(-1, time))
         # A price's noise lasts, so a longer trace would credit one state with another's sale.
-        lmbda = self.lmbda * (side == self.learner or self.lessons(batch)[1] is True)
+        lmbda = lmbda * (side == self.learner or self.lessons(batch)[1] is True)
         advantage, target = generalized_advantage_estimate(
             self.gamma, lmbda, value, following, reward.to(value.dtype),
             cut.expand_as(value), terminated.expand_as(value), time_dim=time,
