@@ -54,15 +54,17 @@ def summarise(totals: Tensor, sellers: Sequence[str] = ()) -> dict[str, Any]:
     played = totals[..., 3] > 0
     totals = totals[played if totals.ndim == 2 else played.any(1)]
     metrics = per_episode(totals)
+    for at, name in enumerate(sellers, start=2):
+        metrics[f"{name}/inquiries"] = totals[..., 2 * at].double()
+        metrics[f"{name}/revenue"] = totals[..., 2 * at + 1].double()
     if totals.ndim == 3:
-        metrics |= {f"team/{name}": metrics[name].sum(1) for name in _TEAM} | {
+        absent = totals[..., 3] == 0
+        metrics = {name: each.masked_fill(absent, torch.nan) for name, each in metrics.items()}
+        metrics |= {f"team/{name}": metrics[name].nansum(1) for name in _TEAM} | {
             f"learner_{at}/{name}": metrics[name][:, at]
             for at in range(totals.shape[1])
             for name in ("return", "paid", "eq")
         }
-    for at, name in enumerate(sellers, start=2):
-        metrics[f"{name}/inquiries"] = totals[..., 2 * at].double()
-        metrics[f"{name}/revenue"] = totals[..., 2 * at + 1].double()
     means = {name: each.nanmean().item() for name, each in metrics.items()}
     defined = {name: None if math.isnan(mean) else mean for name, mean in means.items()}
     return defined | {"episodes": len(totals)}

@@ -184,6 +184,44 @@ def test_totals_start_anew_when_a_collector_resets_between_batches():
     assert [batch["next", "episode", "steps"].max() for batch in collector] == [4, 4, 4]
 
 
+@pytest.mark.parametrize("joined", [False, True])
+def test_totals_follow_trajectories_when_workers_batches_come_in_turns_or_end_to_end(joined):
+    workers = []
+    for worker in range(2):
+        env = make_env(own_tasks.variant(steps=7 + worker), 3, worker)
+        workers.append(
+            [each.clone() for each in Collector(env, frames_per_batch=9, total_frames=54)]
+        )
+        for batch in workers[-1]:
+            batch["collector", "traj_ids"] += 100 * worker  # real workers share one counter
+    both, lengths = Compose(InformationMarket(), InformationMetrics()), []
+    for pair in zip(*workers, strict=True):
+        for batch in [torch.cat(pair, -1).refine_names(None, "time")] if joined else pair:
+            after = both(batch)["next"]
+            lengths += after["episode", "steps"][after["done"]].tolist()
+    assert sorted(lengths) == [7] * 6 + [8] * 6
+
+
+def test_padding_is_no_offer():
+    batch = steps(reward=[1.0, 0], done=[True, False], price=[0.2, 0], inquiry=[1.0, 0])
+    batch = Compose(InformationMarket(), InformationMetrics())(batch)
+    batch["collector", "mask"] = torch.tensor([[True, False]])
+    assert MetricLog().add(batch).row()["price"] == pytest.approx(0.2)
+
+
+def test_a_learner_that_is_not_active_earns_nothing_and_one_that_never_is_counts_in_no_mean():
+    keys, ones = Keys("agents"), torch.ones(1, 3, 3, 1)
+    batch = TensorDict({("next", "agents", "reward"): ones}, [1, 3], names=[None, "time"])
+    batch["agents", "observation"] = ones
+    batch["agents", "active"] = torch.tensor([[1, 1, 0], [1, 0, 0], [1, 0, 0]]).view_as(ones) > 0
+    batch["next", "done"] = batch["next", "terminated"] = torch.arange(3).view(1, 3, 1) == 2
+    batch = Compose(InformationMarket(keys), InformationMetrics(keys))(batch)
+    assert batch["next", "explorer", "reward"].flatten().tolist() == [2, 1, 1]
+    row = MetricLog(keys).add(batch).row()
+    assert [row[f"learner_{at}/return"] for at in range(3)] == [3, 1, None]
+    assert (row["return"], row["team/return"]) == (2, 4)
+
+
 @pytest.mark.parametrize("option", ["set_truncated", "split_trajs"])
 def test_collector_options_that_would_falsify_the_totals_are_refused(option):
     both, env = Compose(InformationMarket(), InformationMetrics()), make_env(own_tasks.Plain, 2)

@@ -34,6 +34,12 @@ def with_states(input_spec: Composite, specs: dict[NestedKey, TensorSpec]) -> Co
     return input_spec
 
 
+def earnings(tensordict: TensorDictBase, keys: Keys, reward: Tensor) -> Tensor:
+    """The task's `reward`, and 0 for a learner that is not active."""
+    active = tensordict.get(keys.active, None)
+    return reward if active is None else reward * shaped(active, reward.shape, keys.active)
+
+
 def purchase(
     tensordict: TensorDictBase, keys: Keys, reward: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,8 +67,8 @@ class InformationMarket(Transform):
     A learner pays `inquiry * (price + fee)`. `("learner", "reward")` is its task
     reward less what it paid. `("explorer", "reward")` is the sum of the learners' task rewards plus
     what that explorer was paid, which leaves out the fee. A step with no inquiry key bought
-    nothing, and nor did a learner that is not `"active"`. With a group, the market also writes a
-    `"done"` and a `"terminated"` under `"learner"`, shaped like the reward.
+    nothing. A learner that is not `"active"` neither buys nor earns. With a group, the market also
+    writes a `"done"` and a `"terminated"` under `"learner"`, shaped like the reward.
 
     It keeps no state. Append it to an environment, after anything that changes rewards or skips
     frames, or call it on a batch of steps.
@@ -98,8 +104,9 @@ class InformationMarket(Transform):
 
     def _settle(self, tensordict: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
         require_charged(tensordict, self.sets)
-        reward = net = read(after, self.keys.reward)
+        reward = read(after, self.keys.reward)
         shaped(reward, (*self.keys.learners(tensordict), 1), self.keys.reward)
+        reward = net = earnings(tensordict, self.keys, reward)
         for keys in self.sets:
             _, paid, revenue = purchase(tensordict, keys, reward)
             net, earned = net - paid, reward + revenue

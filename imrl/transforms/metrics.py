@@ -1,5 +1,6 @@
 """Per-episode totals of the game, and their means as a log row."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -10,10 +11,11 @@ from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
+from imrl.config import MAX_ENVS, MAX_PROCESSES
 from imrl.errors import ImrlError
 from imrl.keys import KEYS, OWN, PADDING, Keys, key_sets, read, require_charged
 from imrl.metrics import equilibrium_quotient, summarise, value_of_information
-from imrl.transforms.market import purchase, with_states
+from imrl.transforms.market import earnings, purchase, with_states
 
 TOTALS = ("return", "paid", "inquiries", "steps")
 _NEEDS_MARKET = "Put InformationMarket, with the same keys, before InformationMetrics."
@@ -39,7 +41,12 @@ def step_totals(tensordict: TensorDictBase, reward: Tensor, sets: Sequence[Keys]
     )
     active = tensordict.get(sets[0].active, None)
     steps = torch.ones_like(reward) if active is None else active.to(reward.dtype)
-    columns = [reward, sum(paid[1:], paid[0]), sum(inquiries[1:], inquiries[0]), steps]
+    columns = [
+        earnings(tensordict, sets[0], reward),
+        sum(paid[1:], paid[0]),
+        sum(inquiries[1:], inquiries[0]),
+        steps,
+    ]
     if len(sets) > 1:
         columns += chain(*zip(inquiries, revenue, strict=True))
     return torch.cat(columns, -1)
@@ -52,8 +59,8 @@ class InformationMetrics(Transform):
     is undefined. Each of several explorers adds `NAME_inquiries` and `NAME_revenue`. Read them
     where `("next", "done")` is set, or give the batch to a `MetricLog`.
 
-    Put it after the market: on an environment, or in a collector's `postproc`. There it reads
-    consecutive `[*B, T]` batches, and keeps the totals of unfinished episodes in `carried`.
+    Put it after the market: on an environment, or in one collector's `postproc`. There it
+    reads `[*B, T]` batches, and keeps the totals of unfinished episodes from one to the next.
     """
 
     def __init__(self, keys: Keys | Sequence[Keys] = KEYS, *, out_key: str = "episode") -> None:
@@ -63,7 +70,7 @@ class InformationMetrics(Transform):
         self.fields, self.columns = fields, _columns(sets)
         self.sets, self.keys, self.out_key = sets, sets[0], out_key
         self.carried = torch.zeros((), dtype=torch.float64)
-        self.trajectory, self.ended = torch.tensor(-1), torch.tensor(False)
+        self.paused = OrderedDict[int, Any]()  # by trajectory, where batches name those
 
     def _added(self, tensordict: TensorDictBase, after: TensorDictBase) -> Tensor:
         read(after, (self.keys.learner, "reward"), _NEEDS_MARKET)
@@ -87,23 +94,38 @@ class InformationMetrics(Transform):
         added = self._added(tensordict, after).double().movedim(time, 0)
         done = read(after, "done").movedim(time, 0)
         done = (done if self.keys.group is None else done.unsqueeze(-2)).expand_as(added)
-        carried = self.carried.to(added.device)
+        carried, going_on, totals = self.carried.to(added.device), (~done).double(), []
         if (ids := tensordict.get(("collector", "traj_ids"), None)) is not None:
-            # A collector can reset an environment between batches with no episode's end.
-            ids = ids.movedim(time, 0).reshape(
-                *added.shape[: time + 1], *[1] * (added.ndim - time - 1)
-            )
-            same = ids[0] == self.trajectory
-            if (same & self.ended).any():
-                raise ImrlError("an episode went on after its end. Turn off set_truncated.")
-            carried, self.trajectory, self.ended = carried * same, ids[-1].clone(), done[-1].clone()
-        totals = []
-        for step, going_on in zip(added, (~done).double(), strict=True):
+            # Workers' batches come in turns or end to end, and a collector may reset between two.
+            ids = ids.reshape(tensordict.shape).movedim(time, 0)
+            last = ids != ids.roll(-1, 0)
+            last[-1] = True
+            first, going_on[last] = last.roll(1, 0), 0
+            added[first] += self._resumed(ids[first], added[first])
+        for step, kept in zip(added, going_on, strict=True):
             totals.append(carried + step)
-            carried = totals[-1] * going_on
+            carried = totals[-1] * kept
         self.carried = carried
+        if ids is not None:
+            ended = done.reshape(*ids.shape, -1)[..., 0]
+            last[:-1] &= ~ended[:-1]
+            self._pause(ids[last], torch.stack(totals)[last], ended[last])
         self._write(after, torch.stack(totals, time))
         return tensordict
+
+    def _resumed(self, ids: Tensor, like: Tensor) -> Tensor:
+        """The totals that these trajectories had in earlier batches."""
+        blank = torch.zeros_like(like[0]).tolist()
+        found = [self.paused.pop(each, blank) for each in ids.tolist()]
+        if None in found:
+            raise ImrlError("an episode went on after its end. Turn off set_truncated.")
+        return like.new_tensor(found)
+
+    def _pause(self, ids: Tensor, totals: Tensor, ended: Tensor) -> None:
+        for each, row, over in zip(ids.tolist(), totals.tolist(), ended.tolist(), strict=True):
+            self.paused[each] = None if over else row
+        while len(self.paused) > MAX_PROCESSES * len(ids) + MAX_ENVS:  # some never come back
+            self.paused.popitem(last=False)
 
     def _step(self, tensordict: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
         before = read(tensordict, self.out_key, "Reset the environment first.")
@@ -159,6 +181,8 @@ class MetricLog:
         totals = torch.cat([episode.get(name) for name in _columns(self.sets)], -1)
         ended, kind = read(batch, ("next", "done")).squeeze(-1), batch.get(self.sets[0].kind, None)
         own = torch.ones_like(totals[..., :1], dtype=torch.bool) if kind is None else kind == OWN
+        if (real := batch.get(PADDING, None)) is not None:
+            own = own & real.reshape(*batch.shape, *[1] * (own.ndim - batch.ndim))
         self.ended += int(
             (totals[ended][..., 3] > 0).reshape(-1, own[(0,) * batch.ndim].numel()).any(1).sum()
         )
