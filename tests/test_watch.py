@@ -104,6 +104,21 @@ def test_any_task_gets_its_rewards_looks_and_worth_over_time(caller):
         imrl.watch(caller, episodes=33)
 
 
+def test_each_inquiry_of_a_long_episode_is_in_the_picture(tmp_path):
+    run = imrl.train(env=own_tasks.variant(steps=1000), **BRIEF, setup="random", out=tmp_path)
+    ask = TensorDictModule(
+        lambda time: ((time % 100 == 50).float(), time[:, 0].long() % 2),
+        ["observation"],
+        ["inquiry", "action"],
+    )
+    pictures = imrl.watch(scripted(run, imrl.FixedPrice(0.0), ask))
+    with Image.open(pictures.save(tmp_path) / "episodes.png") as picture:
+        pixels = np.asarray(picture.convert("RGB"), dtype=int)
+    left, y = pictures.timeline.axes[1].transData.transform((0, 0)).astype(int)
+    coloured = np.ptp(pixels[-y, left:], axis=-1) > 40
+    assert np.diff(coloured, prepend=0).clip(0).sum() == 10
+
+
 def test_a_budget_sets_the_price_and_a_run_keeps_its_own(caller, tmp_path):
     assert looks(imrl.watch(caller, budget=0.4, episodes=2).timeline.axes[1]) == [(2, 0), (5, 0)]
     run = imrl.train(env=Coin, **BRIEF, budget=0.4, out=tmp_path / "budget")

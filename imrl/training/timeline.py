@@ -74,7 +74,9 @@ def draw_timeline(stage: Stage, episodes: list[Any], title: str) -> Figure:
     if team:
         rewards.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     for row, (keys, learner) in enumerate(rows):
-        looks.bar(time[series(keys.inquiry, learner) > 0], 0.7, 0.6, row - 0.35, color=LOOK)
+        asked = time[series(keys.inquiry, learner) > 0]
+        # The outline shows a bar that is narrower than a pixel.
+        looks.bar(asked, 0.7, 0.6, row - 0.35, color=LOOK, edgecolor=LOOK, linewidth=0.6)
     looks.set_yticks(range(len(rows)), [named(*each) for each in rows])
     looks.set(ylabel="Inquiries", ylim=(max(len(rows), 1) - 0.5, -0.5))
     trained, beyond = _highest_trained(stage), False
