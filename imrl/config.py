@@ -150,7 +150,8 @@ class Config(BaseModel):
     gamma: Share = 0.98
     """The discount. Raise it if rewards come long after the actions that earn them."""
     lmbda: Share = 0.8
-    """GAE's lambda. Raise it to trust observed rewards more, and the critic less."""
+    """GAE's lambda. Raise it to trust observed rewards more, and the critic less. It is 1 in a
+    batch with a reward on under one step in a thousand."""
     clip_epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """PPO's clip range. Lower it for more careful updates."""
     entropy_coeff: Weight = 0.03
@@ -284,6 +285,12 @@ class Config(BaseModel):
     def free_end(self) -> int:
         """The frame by which free episodes have fallen to their last share."""
         return self.frames * 2 // 5 if self.free_frames is None else self.free_frames
+
+    @property
+    def schedules(self) -> dict[str, int]:
+        """The settings that follow from the length unless they are given, as they come out."""
+        start, end = self.anneal
+        return {"anneal_start": start, "anneal_end": end, "free_frames": self.free_end}
 
     def learning_rate(self, frames: int) -> float:
         """The learning rate after `frames` frames."""

@@ -16,6 +16,17 @@ def broken(config, env):
     raise RuntimeError("this gate is broken")
 
 
+def telling(config, env):
+    """Fails once it plays, with the variable WORD and the size of the batch."""
+
+    def fail(*_):
+        raise RuntimeError(f"{os.environ['WORD']}\n{config.num_envs}")
+
+    policy = imrl.make_policy(config, env)
+    policy.register_forward_hook(fail)
+    return policy
+
+
 def killed(config, env):
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -38,6 +38,10 @@ def coin():
     return Coin()
 
 
+def three_at_once():
+    return gymnasium.vector.SyncVectorEnv([Coin] * 3)
+
+
 sensor = imrl.Task(coin, message="state")
 two_explorers = imrl.Task(coin, explorers={"blind": "observation", "knows": "state"})
 cartpole = imrl.Task("CartPole-v1", observation=lambda x: x[:, ::2], state=lambda x: x)

@@ -73,6 +73,7 @@ def test_train_then_eval_prints_json_alone_and_progress_on_stderr(capsys, tmp_pa
         ("sweep --out study --shard 2/2", "0 <= I < N"),
         ("sweep --out study --seeds 1000000000", "the limit is"),
         ("sweep --out study --setups immarl immarl", "given twice"),
+        ("sweep --out study --wandb-tags a study.toml", "Put the file before"),
         ("sweep nothing.toml", "No such file"),
         ("report nothing", "not a folder"),
         ("report .", "found no readable run"),

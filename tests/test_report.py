@@ -35,6 +35,17 @@ def write_run(folder, setup, seed, final, returns=(0.5, 1.0), env="task", **sett
     return folder
 
 
+def test_links_are_followed_and_each_run_is_read_once(tmp_path):
+    for name in ("here", "away"):
+        (tmp_path / name).mkdir()
+        write_run(tmp_path / name, name, 0, 1.0)
+    for name, target in {"link": "away", "again": "away/0", "loop": "here"}.items():
+        (tmp_path / "here" / name).symlink_to(tmp_path / target)
+    report = imrl.report(tmp_path / "here")
+    assert report.table.set_index("setup")["seeds"].to_dict() == {"here": 1, "away": 1}
+    assert not report.missing
+
+
 def test_the_table_and_curves_match_a_worked_example(tmp_path):
     write_run(tmp_path, "standard", 0, 0.4, [0.0, 0.2, 0.4, 0.0, 0.9])  # a lucky last row
     write_run(tmp_path, "standard", 1, 0.6, [1.0, 0.2, 0.4, 0.4, 0.5])  # a lucky first row

@@ -5,7 +5,9 @@ import sys
 import time
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 
@@ -14,6 +16,7 @@ from imrl import ImrlError
 from imrl.cli import main
 from imrl.errors import Interrupted
 from imrl.studies.plan import lay_out, plan, read_study
+from imrl.studies.sweep import Sweep
 from imrl.training.folder import RunFolder
 
 
@@ -28,6 +31,41 @@ def test_a_study_is_the_product_of_its_axes(tmp_path):
     )
     assert len({config.out for config in configs}) == 2 * 4 * 3 * 2
     assert {(each.price_ceiling, each.lr) for each in configs} == {(0.1, 0.5), (None, 0.5)}
+
+
+@pytest.mark.parametrize("count", [3, 3.0, np.int64(3)])
+def test_one_number_of_any_type_is_a_count_of_seeds(count, tmp_path):
+    configs = plan({"setups": "standard", "seeds": count, "out": tmp_path})
+    assert [each.seed for each in configs] == [0, 1, 2]
+
+
+def test_a_schedule_must_be_asked_for_as_it_was_at_any_length(study):
+    given = {"setups": "standard", "anneal_start": 10, "free_frames": 0}
+    (folder,) = [RunFolder(each.out) for each in plan(study | given)]
+    lay_out(plan(study | given))
+    for left_out in ("anneal_start", "free_frames"):
+        with pytest.raises(ImrlError, match=f"holds a run with {left_out}="):
+            lay_out(plan(study | given | {left_out: "none"}))
+    assert imrl.train(resume=folder.path, frames=2048).config.anneal == (20, 2048)
+    lay_out(plan(study | given | {"frames": 2048}))
+    assert "schedules" not in imrl.report(study["out"]).markdown
+
+
+def test_a_repeated_flag_adds_its_values(monkeypatch):
+    monkeypatch.setattr(imrl, "sweep", sweep := mock.Mock(return_value=Sweep()))
+    main("sweep --lr 1 --setups a --lr 2 3 --setups b --wandb-tags c --wandb-tags d".split())
+    sweep.assert_called_once_with(lr=[1, 2, 3], setups=["a", "b"], wandb_tags=["c", "d"])
+
+
+def test_a_later_sweep_has_the_variables_of_its_own_time_and_a_fixed_batch_its_size(
+    study, monkeypatch
+):
+    del study["num_envs"]
+    for word in ("first", "second"):
+        monkeypatch.setenv("WORD", word)
+        study |= {"envs": "own_tasks:three_at_once", "out": study["out"] / word}
+        (error,) = imrl.sweep(**study, setups="a=own_setups:telling").failed.values()
+        assert error.splitlines()[-1] == f"RuntimeError: {word} 3"
 
 
 def test_no_name_leads_out_of_the_studys_folder(tmp_path):

@@ -84,8 +84,10 @@ def test_every_panel_of_the_dashboard_shows_something_that_is_logged(tmp_path):
     assert [key.name for key in workspace.runset_settings.groupby] == ["env", "setup"]
 
 
-def test_a_resumed_run_keeps_its_id(tiny, tmp_path):
+def test_a_resumed_run_keeps_its_id_and_project(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "first")
     imrl.train(**tiny, out=tmp_path / "run")
+    monkeypatch.setenv("WANDB_PROJECT", "second")
     time.sleep(1)  # W&B names a folder by the second
     imrl.train(resume=tmp_path / "run", frames=2048)
     records = read_back(tmp_path / "run")
@@ -93,6 +95,7 @@ def test_a_resumed_run_keeps_its_id(tiny, tmp_path):
         RunFolder(tmp_path / "run").read_config()[1]
     ] * 2
     assert of_type(records, "run")[1]["resume"]
+    assert {each["project"] for each in of_type(records, "run")} == {"first"}
     assert [row["frames"] for row in metrics(records)] == [
         row["frames"] for row in RunFolder(tmp_path / "run").read_rows()
     ]

@@ -5,20 +5,21 @@ import os
 import tomllib
 from collections.abc import Iterable
 from itertools import islice, product
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from imrl.config import DEFAULTS, MOVABLE, SETUPS, Config
+from imrl.config import DEFAULTS, MOVABLE, SETUPS, Config, whole
 from imrl.errors import ImrlError, suggestion
 from imrl.training import format_1
 from imrl.training.folder import RunFolder, safe_name, whole_batches
+from imrl.training.tracking import PLACE
 
 MAX_RUNS = 100_000
 MAX_FILE = 2**20
 AXES = {"envs": "env", "setups": "setup", "seeds": "seed"}
-_FOLLOW_LENGTH = {"anneal_start", "anneal_end", "free_frames"}
 
 
 def read_study(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -46,8 +47,8 @@ def plan(settings: dict[str, Any]) -> list[Config]:
     settings = {"envs": DEFAULTS.env, "setups": SETUPS, "seeds": 1} | settings
     if not isinstance(out := settings.pop("out", None), str | os.PathLike) or not out:
         raise ImrlError("a study needs a folder: give out as text, or --out.")
-    if type(settings["seeds"]) is int:
-        settings["seeds"] = range(settings["seeds"])
+    if isinstance(settings["seeds"], Real):
+        settings["seeds"] = range(whole("seeds", settings["seeds"]))
     root = Path(out).expanduser().absolute()
     fixed = {"wandb_group": root.name, "wandb_tags": settings.pop("wandb_tags", ())}
 
@@ -111,17 +112,21 @@ def lay_out(configs: list[Config]) -> None:
                 _require_not_past(folder, stored, config.frames)
         for folder, config, known_id in changes:
             with folder.locked():
-                folder.write_config(config, known_id)
+                schedules = config.model_dump(include={*config.schedules}, exclude_none=True)
+                folder.write_config(config, known_id, schedules=schedules)
 
 
 def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
-    # A study may have moved, and the schedules that follow from the length stay as they began.
-    derived = _FOLLOW_LENGTH - wanted.model_fields_set
-    held, asked = dict(stored.extended(max(stored.frames, wanted.frames))), dict(wanted)
+    # A schedule may be asked for as it first was, though a longer run has stretched it since.
+    given = folder.notes().get("schedules", {})
+    unchanged = {name for name in wanted.schedules if given.get(name) == getattr(wanted, name)}
+    unplaced = {name for name in PLACE if getattr(wanted, name) is None}
+    held = dict(stored.extended(max(stored.frames, wanted.frames)))
+    asked = dict(wanted) | wanted.schedules
     if old := folder.notes().get("format_1"):  # it was laid out with that format's defaults
         held |= {name: old.get(name, value) for name, value in format_1.defaults().items()}
         asked = format_1.defaults(wanted.preset) | wanted.model_dump(exclude_unset=True)
-    free = {"out", "frames", "wandb_group", *MOVABLE, *derived}
+    free = {"out", "frames", "wandb_group", *MOVABLE, *unchanged, *unplaced}  # a study may move
     for name, value in asked.items():
         if name in Config.model_fields and name not in free and value != held[name]:
             raise ImrlError(

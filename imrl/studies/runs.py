@@ -48,8 +48,8 @@ def find_runs(
     """The runs under `folders`, with curves from the "train" or "eval" `rows`, and the gaps."""
     records: list[Record] = []
     missing: list[str] = []
-    paths = {path.resolve(): path for folder in folders for path in _run_folders(Path(folder))}
-    for path in paths.values():
+    seen = set[Path]()
+    for path in [each for root in folders for each in _run_folders(Path(root), seen, missing)]:
         folder = RunFolder(path)
         try:
             record = _read(folder, rows, missing)
@@ -65,14 +65,20 @@ def find_runs(
     return records, missing
 
 
-def _run_folders(root: Path) -> Iterator[Path]:
+def _run_folders(root: Path, seen: set[Path], missing: list[str]) -> Iterator[Path]:
+    """Follows links, and passes over what is `seen` under another name."""
     if not root.expanduser().is_dir():
         raise ImrlError(f"{root} is not a folder.")
-    for folder, children, files in os.walk(root.expanduser()):
-        children.sort()
-        if "config.json" in files:
-            children.clear()
+
+    def unreadable(error: OSError) -> None:
+        missing.append(f"{error.filename}: left out: {error.strerror}")
+
+    for folder, children, files in os.walk(root.expanduser(), onerror=unreadable, followlinks=True):
+        real, is_run = Path(folder).resolve(), "config.json" in files
+        children[:] = [] if is_run or real in seen else sorted(children)
+        if is_run and real not in seen:
             yield Path(folder)
+        seen.add(real)
 
 
 def _read(folder: RunFolder, rows: str, missing: list[str]) -> Record:
@@ -82,6 +88,7 @@ def _read(folder: RunFolder, rows: str, missing: list[str]) -> Record:
     kinds = {"env": str, "setup": str, "seed": int}
     if "format_version" in settings:
         kinds |= {"format_version": int, "frames": int}
+        settings.pop("schedules", None)  # a sweep's note, which sets no run apart
         if isinstance(settings["format_version"], int):
             require_known_format(folder, settings["format_version"])
     for name, kind in kinds.items():

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +55,7 @@ def sweep(
         raise ImrlError(f"a shard I/N needs 0 <= I < N, but got {index}/{shards}.")
     if workers is not None and workers < 1:
         raise ImrlError(f"workers must be 1 or more, not {workers}.")
-    configs = plan((read_study(file) if file else {}) | settings)
-    _require_runnable(configs)
+    configs = _runnable(plan((read_study(file) if file else {}) | settings))
     lay_out(configs)
 
     result, pending = Sweep(), {}
@@ -115,15 +115,26 @@ def _follow(
             bar.update(settled + frames_under_way() - bar.n)
 
 
-def _require_runnable(configs: list[Config]) -> None:
-    """Meet a wrong task or factory once, before any folder exists."""
+def _runnable(configs: list[Config]) -> list[Config]:
+    """Meet a wrong task or factory once, before any folder exists. A fixed batch sets its size."""
     from imrl.envs import make_env
     from imrl.training.setups import load_factory
 
-    for env, count in {(config.env, config.num_envs) for config in configs}:
-        make_env(env, count if ":" in env else 1).close()
+    @cache
+    def size(env: str, count: int, given: bool) -> int:
+        if ":" not in env:  # an id takes any
+            make_env(env, 1).close()
+            return count
+        with closing(make_env(env, count if given else None, usual=count)) as made:
+            return made.engine.count
+
+    sizes = [size(each.env, each.num_envs, "num_envs" in each.model_fields_set) for each in configs]
     for factory in {config.factory for config in configs} - {""}:
         load_factory(factory)
+    return [
+        config if count == config.num_envs else config.replace(num_envs=count)
+        for config, count in zip(configs, sizes, strict=True)
+    ]
 
 
 def _is_finished(folder: RunFolder, config: Config) -> bool:

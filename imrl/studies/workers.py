@@ -43,12 +43,14 @@ def run_one(config: Config, patience: float = 0) -> str | None:
         train(resume=folder.path, allow_import=True, progress=False, **settings)
     except ImrlError as error:
         return str(error)
-    except Exception:
-        return traceback.format_exc()
+    except Exception as error:  # the last line stands for it, and would otherwise be a note's
+        return traceback.format_exc() + " ".join(f"{type(error).__name__}: {error}".split())
     return None
 
 
-def _child(config: Config, pipe: Any) -> None:
+def _child(config: Config, environ: dict[str, str], pipe: Any) -> None:
+    os.environ.clear()  # the fork server has that of the process's first sweep
+    os.environ.update(environ)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes Ctrl-C on, as SIGTERM
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
@@ -76,7 +78,7 @@ def local(configs: list[Config], workers: int) -> Generator[Ended, None, None]:
         while waiting or running:
             while waiting and len(running) < workers:
                 config, (inbox, outbox) = waiting.pop(), context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(config, outbox))
+                process = context.Process(target=_child, args=(config, dict(os.environ), outbox))
                 process.start()
                 outbox.close()
                 running[process.sentinel] = process, config, inbox

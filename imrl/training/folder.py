@@ -20,8 +20,9 @@ from imrl.training import format_1
 
 FORMAT_VERSION = 2
 # What config.json may hold besides settings: the other lengths that the run has trained towards,
-# the Python objects that it was given, and its settings if it began in format 1.
-NOTES = ("earlier_frames", "objects", "format_1")
+# the schedules that its sweep named, the Python objects that it was given, and its settings if it
+# began in format 1.
+NOTES = ("earlier_frames", "schedules", "objects", "format_1")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -112,9 +113,7 @@ class RunFolder:
             yield
 
     def write_config(self, config: Config, run_id: str | None = None, **notes: Any) -> None:
-        start, end = config.anneal
-        settings = config.model_dump(exclude={"out"}) | {"anneal_start": start, "anneal_end": end}
-        settings["free_frames"] = config.free_end
+        settings = config.model_dump(exclude={"out"}) | config.schedules
         header = {"format_version": FORMAT_VERSION, "run_id": run_id or secrets.token_hex(6)}
         settings |= {name: note for name, note in notes.items() if note}
         self.path.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from typing import Any
 from imrl.config import Config
 
 PATIENCE = 30  # seconds to wait for the service, at the start and at the end
+PLACE = {"wandb_project": "imrl", "wandb_entity": None}  # unless W&B's variables say otherwise
 
 _log = logging.getLogger("imrl")
 
@@ -42,14 +43,26 @@ def sweep_settings() -> dict[str, Any]:
     return {name: value for name, value in named.items() if name in Config.model_fields}
 
 
+def _mode(config: Config) -> str:
+    # A sweep chooses its next trial by the results that reach the service.
+    default = "online" if os.environ.get("WANDB_SWEEP_ID") else "offline"
+    return config.wandb or os.environ.get("WANDB_MODE") or default
+
+
+def placed(config: Config) -> Config:
+    """`config` with the project and entity that it logs to now, which it keeps when resumed."""
+    if _mode(config) == "disabled":
+        return config
+    found = {name: os.environ.get(name.upper()) or usual for name, usual in PLACE.items()}
+    return config.replace(**{name: getattr(config, name) or found[name] for name in PLACE})
+
+
 class Tracker:
     """A W&B run that starts with its first row. One that is already active is used instead."""
 
     def __init__(self, config: Config, run_id: str, folder: Path) -> None:
-        self.config, self.run_id, self.folder = config, run_id, folder
-        # A sweep chooses its next trial by the results that reach the service.
-        default = "online" if os.environ.get("WANDB_SWEEP_ID") else "offline"
-        self.mode: Any = config.wandb or os.environ.get("WANDB_MODE") or default
+        self.config, self.run_id, self.folder = placed(config), run_id, folder
+        self.mode: Any = _mode(config)
         self.run: Any = None
         self.borrowed = False
 
@@ -142,7 +155,7 @@ class Tracker:
             dir=self.folder,
             id=self.run_id,
             resume="allow",  # offline, it marks a second folder as the first one's continuation
-            project=config.wandb_project or os.environ.get("WANDB_PROJECT", "imrl"),
+            project=config.wandb_project,
             entity=config.wandb_entity,
             group=config.wandb_group,
             job_type=config.setup_name,

@@ -26,7 +26,7 @@ from imrl.training.loop import Callback, Loop
 from imrl.training.migration import migration
 from imrl.training.own import Factory, checked, objects, require_critic, setup_name, stored_factory
 from imrl.training.run import Run
-from imrl.training.tracking import sweep_settings
+from imrl.training.tracking import placed, sweep_settings
 from imrl.training.trainer import Trainer
 
 
@@ -85,7 +85,7 @@ def _start(
         RunFolder(config.out).require_unused()
     count = config.num_envs if "num_envs" in config.model_fields_set else None
     with _opened(config, source, count) as env:
-        config = config.replace(num_envs=env.engine.count)
+        config = placed(config).replace(num_envs=env.engine.count)
         # First, so that bad settings leave no folder behind.
         trainer = Trainer(config, env, setup and checked(setup), critic)
         folder = RunFolder.for_new_run(config)
@@ -126,7 +126,8 @@ def _resume(
         state = read_checkpoint(folder) if begun else {}  # a sweep may have laid the folder out
         with fitting(folder):
             trained = state["frames"] if begun else 0
-        config = _with_length(folder, settings.pop("frames", None), trained).replace(**settings)
+        config = _with_length(folder, settings.pop("frames", None), trained)
+        config = placed(config.replace(**settings))
         scales = state.get("scales", Scales()) if begun else ()
         with _opened(config, source, config.num_envs, scales) as env:
             if begun:
