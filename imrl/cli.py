@@ -21,7 +21,6 @@ from imrl.training.console import STDERR, number
 
 FRONTIER = ("price", "return", "net_return", "paid", "inquiries", "eq")
 COMMON = ("env", "out", "frames", "fixed_price", "budget", "keep_message", "setup", "seed")
-SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 # The help's heading for each stretch of `Config`'s other settings, by the one that begins it.
 HEADINGS = {
     "preset": "The game",
@@ -217,7 +216,8 @@ def make_parser() -> argparse.ArgumentParser:
         )
         each.add_argument(
             "--price",
-            **SEVERAL,
+            nargs="+",
+            action="extend",
             metavar="P",
             help="The price of every message, in the task's reward. NAME=P prices one sensor.",
         )
@@ -249,11 +249,11 @@ def make_parser() -> argparse.ArgumentParser:
         "file", nargs="?", metavar="FILE", help="A TOML file of settings, which flags override."
     )
     sweep.add_argument("--out", metavar="DIR", help="The study's folder.")
-    sweep.add_argument("--envs", **SEVERAL, metavar="ID", help="The tasks.")
-    sweep.add_argument("--setups", **SEVERAL, metavar="SETUP", help="Default: all four built in.")
+    sweep.add_argument("--envs", nargs="+", metavar="ID", help="The tasks.")
+    sweep.add_argument("--setups", nargs="+", metavar="SETUP", help="Default: all four built in.")
     sweep.add_argument(
         "--seeds",
-        **SEVERAL,
+        nargs="+",
         type=int,
         metavar="N",
         help="A count, or two or more seeds. Default: 1.",
@@ -263,7 +263,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     sweep.add_argument("--shard", type=shard, metavar="I/N", help="Only part I of N, from 0.")
     sweep.add_argument("--ray-address", metavar="ADDRESS", help="Run on this Ray cluster.")
-    _add_settings(sweep, without=("env", "setup", "seed", "out"), **SEVERAL)
+    _add_settings(sweep, without=("env", "setup", "seed", "out"), nargs="+")
 
     report = command(
         _report, "DIR... ", "Draw figures and tables from the runs under some folders."
@@ -331,7 +331,7 @@ class _Words(argparse.Action):
         if len(values) == 1 and re.fullmatch(r"""\[(['"].*['"])?\]""", values[0]):
             with suppress(ValueError, SyntaxError):
                 values = ast.literal_eval(values[0])
-        setattr(namespace, self.dest, [*getattr(namespace, self.dest, ()), *values])
+        setattr(namespace, self.dest, values)
 
 
 def _literal(text: str, choices: Sequence[str] = ()) -> Any:

@@ -5,7 +5,6 @@ import sys
 import time
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -16,7 +15,6 @@ from imrl import ImrlError
 from imrl.cli import main
 from imrl.errors import Interrupted
 from imrl.studies.plan import lay_out, plan, read_study
-from imrl.studies.sweep import Sweep
 from imrl.training.folder import RunFolder
 
 
@@ -49,12 +47,6 @@ def test_a_schedule_must_be_asked_for_as_it_was_at_any_length(study):
     assert imrl.train(resume=folder.path, frames=2048).config.anneal == (20, 2048)
     lay_out(plan(study | given | {"frames": 2048}))
     assert "schedules" not in imrl.report(study["out"]).markdown
-
-
-def test_a_repeated_flag_adds_its_values(monkeypatch):
-    monkeypatch.setattr(imrl, "sweep", sweep := mock.Mock(return_value=Sweep()))
-    main("sweep --lr 1 --setups a --lr 2 3 --setups b --wandb-tags c --wandb-tags d".split())
-    sweep.assert_called_once_with(lr=[1, 2, 3], setups=["a", "b"], wandb_tags=["c", "d"])
 
 
 def test_a_later_sweep_has_the_variables_of_its_own_time_and_a_fixed_batch_its_size(
