@@ -59,7 +59,7 @@ def test_a_learner_that_never_asks_loses_nothing():
 @pytest.mark.usefixtures("short_frontier")
 @pytest.mark.parametrize("setup", ["standard", "random"])
 def test_levels_and_draws_are_paired_over_rounds(tiny, tmp_path, setup, monkeypatch, capsys):
-    monkeypatch.setattr("imrl.training.environments.MOST_ENVS", 16)
+    monkeypatch.setattr("imrl.training.environments.MOST_ENVS", 32)
     imrl.train(**tiny, setup=setup, out=tmp_path)
     assert main(["eval", str(tmp_path), "--audit", "--episodes", "50", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)

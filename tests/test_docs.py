@@ -36,7 +36,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def small(monkeypatch, short_frontier):
+def small(monkeypatch, short_frontier, short_play):
     """Whatever an example asks for, it trains for a few hundred frames and plays a few episodes."""
     train = imrl.train
 

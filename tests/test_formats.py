@@ -111,16 +111,11 @@ def test_an_old_run_whose_label_did_not_name_its_task_resumes_on_the_object(copy
     assert imrl.train(**again).frames >= again["frames"]
 
 
-def test_a_resumed_old_run_keeps_its_budget_by_price(copy):
-    run = imrl.train(resume=copy("budget"), frames=6144 + 512, allow_import=True)
-    assert run.summary["eq"] <= 0.4
-
-
-def test_a_resumed_old_run_keeps_its_old_result_and_is_named_by_its_old_settings(copy):
+def test_a_resumed_old_run_keeps_its_budget_and_old_result_and_is_named_by_its_old_settings(copy):
     before = contents(folder := copy("budget"))
     del before["outputs.pt"]
     run = imrl.train(resume=folder, frames=6144 + 512, allow_import=True)
-    assert run.summary["frontier"]
+    assert run.summary["frontier"] and run.summary["eq"] <= 0.4
     assert contents(folder / "finished-6144") == before
     assert read_json(folder / "config.json")["format_version"] == 2
     names = set(imrl.report(folder, FIXTURES / "c623502" / "budget").table["setup"])

@@ -122,6 +122,12 @@ def test_one_run_on_doors_is_near_the_best_at_every_price(doors, price):
     assert means["net_return"] == pytest.approx(tasks.Doors.best(price), abs=0.04)
 
 
+def test_a_look_on_doors_is_worth_near_half_the_stake(doors):
+    worths = [doors.agent().worth(at) for at in range(5)]
+    assert worths == pytest.approx(tasks.Doors.stakes / 2, rel=0.6)  # of a short run
+    assert worths == sorted(worths)
+
+
 def test_with_no_ceiling_the_price_is_higher_where_information_is_worth_more(doors):
     with torch.no_grad(), imrl.execution_mode():
         step = doors.policy(imrl.make_env(tasks.Doors, 100, 0).reset())

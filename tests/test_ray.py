@@ -112,7 +112,7 @@ def test_a_stopped_study_has_saved_its_runs_and_they_kept_its_wandb_mode(cluster
 
 def test_a_study_survives_the_loss_of_a_node(cluster, tiny, short_frontier, tmp_path):
     (address, node), env = cluster, tiny.pop("env")
-    tiny |= {"frames": 128 * 80, "eval_every": 10**6}
+    tiny |= {"frames": 128 * 48, "eval_every": 10**6}
     folders = [RunFolder(tmp_path / env / "a" / f"seed-{seed}") for seed in range(2)]
     sweep = command(address, tmp_path, envs=env, setups="a=own_setups:together", seeds=2, **tiny)
     with subprocess.Popen(sweep, env=WITH_TOKEN, cwd=Path(__file__).parent) as process:

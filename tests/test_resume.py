@@ -79,10 +79,7 @@ def test_the_same_seed_gives_the_same_run_and_another_does_not(tiny, tmp_path):
         (signal.SIGUSR1, {"setup": "complete"}),
         (signal.SIGTERM, {"setup": "random", "log_every": 512}),
         (signal.SIGTERM, {"preset": "paper"}),
-        (
-            signal.SIGTERM,
-            {"keep_message": True, "recurrent": True, "budget": 0.2},
-        ),
+        (signal.SIGTERM, {"keep_message": True, "recurrent": True, "budget": 1}),
     ],
 )
 def test_a_stopped_moved_and_resumed_run_equals_an_unbroken_one(

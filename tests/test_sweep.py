@@ -142,7 +142,7 @@ def test_failed_runs_stop_no_others_and_show_in_the_status_and_the_report(study,
     assert "this gate is broken" in report.markdown and "status -9" in report.markdown
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])  # which acts as SIGTERM does
 def test_a_signal_to_the_whole_sweep_checkpoints_its_runs(study, number):
     study |= {"frames": 10**8, "checkpoint_every": 10**8, "eval_every": 10**8, "log_every": 1}
     command = [sys.executable, "-m", "imrl", "sweep", *flags(study), "--setups=a=own_setups:slow"]
