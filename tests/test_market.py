@@ -202,6 +202,15 @@ def test_totals_follow_trajectories_when_workers_batches_come_in_turns_or_end_to
     assert sorted(lengths) == [7] * 6 + [8] * 6
 
 
+def test_a_later_collector_does_not_inherit_totals():
+    both = Compose(InformationMarket(), InformationMetrics())
+    for frames in (30, 60):
+        env = make_env(own_tasks.Plain, 2)
+        collector = Collector(env, frames_per_batch=6, total_frames=frames, postproc=both)
+        after = torch.cat([batch["next"].clone() for batch in collector], 1)
+        assert set(after["episode", "steps"][after["done"]].tolist()) == {4}
+
+
 def test_padding_is_no_offer():
     batch = steps(reward=[1.0, 0], done=[True, False], price=[0.2, 0], inquiry=[1.0, 0])
     batch = Compose(InformationMarket(), InformationMetrics())(batch)

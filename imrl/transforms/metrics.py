@@ -41,12 +41,8 @@ def step_totals(tensordict: TensorDictBase, reward: Tensor, sets: Sequence[Keys]
     )
     active = tensordict.get(sets[0].active, None)
     steps = torch.ones_like(reward) if active is None else active.to(reward.dtype)
-    columns = [
-        earnings(tensordict, sets[0], reward),
-        sum(paid[1:], paid[0]),
-        sum(inquiries[1:], inquiries[0]),
-        steps,
-    ]
+    earned = earnings(tensordict, sets[0], reward)
+    columns = [earned, sum(paid[1:], paid[0]), sum(inquiries[1:], inquiries[0]), steps]
     if len(sets) > 1:
         columns += chain(*zip(inquiries, revenue, strict=True))
     return torch.cat(columns, -1)
@@ -71,6 +67,7 @@ class InformationMetrics(Transform):
         self.sets, self.keys, self.out_key = sets, sets[0], out_key
         self.carried = torch.zeros((), dtype=torch.float64)
         self.paused = OrderedDict[int, Any]()  # by trajectory, where batches name those
+        self.begun = False
 
     def _added(self, tensordict: TensorDictBase, after: TensorDictBase) -> Tensor:
         read(after, (self.keys.learner, "reward"), _NEEDS_MARKET)
@@ -115,10 +112,17 @@ class InformationMetrics(Transform):
 
     def _resumed(self, ids: Tensor, like: Tensor) -> Tensor:
         """The totals that these trajectories had in earlier batches."""
-        blank = torch.zeros_like(like[0]).tolist()
-        found = [self.paused.pop(each, blank) for each in ids.tolist()]
+        listed, blank = ids.tolist(), torch.zeros_like(like[0]).tolist()
+        if 0 in listed:
+            if self.begun and 0 not in self.paused:  # another collector, which counts from 0 again
+                self.paused.clear()
+            self.begun = True
+        found = [self.paused.pop(each, blank) for each in listed]
         if None in found:
-            raise ImrlError("an episode went on after its end. Turn off set_truncated.")
+            raise ImrlError(
+                "an episode went on after its end. Turn off set_truncated, and give each "
+                "collector an InformationMetrics of its own."
+            )
         return like.new_tensor(found)
 
     def _pause(self, ids: Tensor, totals: Tensor, ended: Tensor) -> None:
