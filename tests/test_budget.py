@@ -13,7 +13,7 @@ import imrl
 from imrl import Config, ImrlError
 from imrl.studies.plan import plan
 
-SHORT = {"num_envs": 256, "steps": 2, "minibatch": 256, "lr": 5e-3, "frames": 81_920}
+SHORT = {"num_envs": 256, "steps": 2, "minibatch": 512, "lr": 8e-3, "frames": 81_920}
 SHORT |= {"final_episodes": 2000, "progress": False}
 
 

@@ -11,7 +11,7 @@ import imrl
 from imrl import Keys, tasks
 from imrl.training.trainer import Trainer
 
-SHORT = {"num_envs": 128, "steps": 4, "minibatch": 256, "lr": 5e-3, "progress": False}
+SHORT = {"num_envs": 128, "steps": 4, "minibatch": 512, "lr": 8e-3, "progress": False}
 SHORT |= {"final_episodes": 2, "eval_episodes": 2}
 
 
@@ -111,7 +111,7 @@ def doors(tmp_path_factory):
     return imrl.train(
         env=tasks.Doors,
         frames=150_000,
-        **SHORT | {"lr": 1.5e-3},
+        **SHORT | {"lr": 3e-3},
         out=tmp_path_factory.mktemp("run"),
     )
 

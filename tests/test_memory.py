@@ -15,7 +15,7 @@ import imrl
 from imrl.modules.base import find
 
 pytestmark = pytest.mark.usefixtures("short_frontier")
-SHORT = {"num_envs": 64, "steps": 8, "minibatch": 256, "lr": 5e-3, "frames": 30_720}
+SHORT = {"num_envs": 64, "steps": 8, "minibatch": 512, "lr": 8e-3, "frames": 30_720}
 SHORT |= {"final_episodes": 200, "progress": False}
 BOTH = {"keep_message": True, "recurrent": True}
 

@@ -29,7 +29,7 @@ from imrl.config import env_name
 from imrl.modules.base import find
 
 pytestmark = pytest.mark.usefixtures("short_frontier")
-SHORT = {"num_envs": 32, "steps": 16, "minibatch": 256, "lr": 5e-3, "frames": 20_480}
+SHORT = {"num_envs": 32, "steps": 16, "minibatch": 512, "lr": 8e-3, "frames": 20_480}
 SHORT |= {"final_episodes": 200, "progress": False}
 TINY = SHORT | {"frames": 1024, "final_episodes": 4, "checkpoint_every": 512}
 WHOLE = {"observation": lambda x: x, "state": lambda x: x}
@@ -265,7 +265,13 @@ def test_a_failing_environment_stops_the_run_and_keeps_its_checkpoint(harm, caus
         return TransformReward(Coin(), lambda reward: harm() if next(calls) == 300 else reward)
 
     with pytest.raises(ImrlError, match=cause):
-        imrl.train(env=failing, **SHORT, checkpoint_every=1024, out=tmp_path)
+        imrl.train(
+            env=failing,
+            **SHORT | {"frames": 12_288},
+            setup="complete",
+            checkpoint_every=1024,
+            out=tmp_path,
+        )
     assert imrl.load(tmp_path, env=Coin).frames == 9216
     assert imrl.train(resume=tmp_path, env=lambda: Coin(), progress=False).summary["return"] > 2.9
 

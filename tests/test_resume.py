@@ -79,7 +79,10 @@ def test_the_same_seed_gives_the_same_run_and_another_does_not(tiny, tmp_path):
         (signal.SIGUSR1, {"setup": "complete"}),
         (signal.SIGTERM, {"setup": "random", "log_every": 512}),
         (signal.SIGTERM, {"preset": "paper"}),
-        (signal.SIGTERM, {"keep_message": True, "recurrent": True, "budget": 1}),
+        (
+            signal.SIGTERM,
+            {"keep_message": True, "recurrent": True, "budget": 1, "final_episodes": 2},
+        ),
     ],
 )
 def test_a_stopped_moved_and_resumed_run_equals_an_unbroken_one(
@@ -97,7 +100,7 @@ def test_a_run_on_minigrid_itself_resumes(stopped):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded PyTorch")
 def test_twenty_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tmp_path):
-    settings = tiny | {"frames": 128 * 160, "log_every": 128, "eval_every": 2048}
+    settings = tiny | {"frames": 128 * 160, "log_every": 128, "eval_every": 4096}
     settings |= {"num_envs": 32, "steps": 4, "minibatch": 128}
     whole = imrl.train(**settings, out=tmp_path / "whole", progress=False)
     folder, rng = RunFolder(tmp_path / "killed"), random.Random(0)

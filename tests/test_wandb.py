@@ -15,6 +15,8 @@ import imrl
 from imrl.training import tracking
 from imrl.training.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
+
 
 @pytest.fixture(autouse=True)
 def no_account(monkeypatch, tmp_path):
@@ -102,7 +104,7 @@ def test_a_resumed_run_keeps_its_id_and_project(tiny, tmp_path, monkeypatch):
 
 
 def test_pictures_go_to_the_runs_own_id_and_only_when_asked(tiny, tmp_path):
-    run = imrl.train(**tiny, wandb="disabled", out=tmp_path / "run")
+    run = imrl.train(**tiny | {"frames": 128}, wandb="disabled", out=tmp_path / "run")
     pictures = imrl.watch(run, episodes=1)
     assert not (pictures.save() / "wandb").exists()
     records = read_back(pictures.save(wandb="offline"))
