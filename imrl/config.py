@@ -150,8 +150,8 @@ class Config(BaseModel):
     gamma: Share = 0.98
     """The discount. Raise it if rewards come long after the actions that earn them."""
     lmbda: Share = 0.8
-    """GAE's lambda. Raise it to trust observed rewards more, and the critic less. It is 1 in a
-    batch with a reward on under one step in a thousand."""
+    """GAE's lambda. Raise it to trust observed rewards more, and the critic less. Unless it is 0,
+    it is 1 in a batch with a reward on under one step in a thousand."""
     clip_epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """PPO's clip range. Lower it for more careful updates."""
     entropy_coeff: Weight = 0.03

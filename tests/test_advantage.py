@@ -73,15 +73,21 @@ def test_the_advantage_equals_torchrls():
     torch.testing.assert_close(ours, expected)
 
 
-@pytest.mark.parametrize(("rewards", "lmbda"), [(0, 1), (2, 1), (4, 0.8)])
-def test_traces_are_whole_while_rewards_are_rare(rewards, lmbda):
+@pytest.mark.parametrize("key", [("learner", "reward"), "shaped"])
+@pytest.mark.parametrize(
+    ("rewards", "given", "lmbda"), [(0, 0.8, 1), (2, 0.8, 1), (4, 0.8, 0.8), (2, 0, 0)]
+)
+def test_traces_are_whole_while_rewards_are_rare(rewards, given, lmbda, key):
     seen, reward = torch.randn(100, 31, 1), torch.zeros(100, 30, 1)
     reward[:rewards, 20] = 1
     after = {"reward": reward, "terminated": reward > 0, "done": reward > 0}
     batch = TensorDict(
         {"observation": seen[:, :-1], "next": after | {"observation": seen[:, 1:]}}, [100, 30]
     )
-    advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()), gamma=0.9, lmbda=0.8)
+    advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()), gamma=0.9, lmbda=given)
+    advantage.set_keys(reward=key)
+    if key == "shaped":
+        batch["next"].update({"shaped": reward, "reward": torch.zeros_like(reward)})
     _, expected = generalized_advantage_estimate(0.9, lmbda, seen[:, :-1], seen[:, 1:], **after)
     ours = advantage(imrl.InformationMarket()(batch))["learner", "value_target"]
     torch.testing.assert_close(ours, expected)

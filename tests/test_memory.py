@@ -111,6 +111,23 @@ def test_a_kept_message_learns_from_steps_on_which_nothing_was_bought():
     assert find(loss, imrl.ExplorerMessage)[0].net.layers[-1].weight.grad.any()
 
 
+def test_a_message_stays_kept_in_the_loss_after_its_age_has_faded():
+    env = imrl.make_env(Coin, 2, 0)
+    policy = imrl.make_policy(imrl.Config(keep_message=True, setup="complete"), env)
+    step = env.carry(policy).rollout(2, policy)[:, 1].detach()
+    step["message_kept"][:, -3:] = 0
+    kept = step["message_kept"].clone()
+    find(policy.eval(), imrl.MessageMemory)[0].rescore(step)
+    assert kept.any() and torch.allclose(step["message_kept"], kept)
+
+
+def test_a_relaxed_gate_may_not_keep_what_it_half_buys():
+    config, env = imrl.Config(keep_message=True), imrl.make_env(Coin, 2)
+    gate = imrl.InquiryGate(imrl.make_network(config, env, "observation", 1), imrl.DRU("relaxed"))
+    with pytest.raises(imrl.ImrlError, match="needs the binary DRU"):
+        imrl.make_loss(config, env, imrl.make_policy(config, env, gate=gate))
+
+
 def test_memory_that_nothing_carries_is_an_error():
     env = imrl.make_env("MiniGrid-Empty-5x5-v0", 2)
     with pytest.raises(imrl.ImrlError, match=r"env\.carry"):

@@ -18,7 +18,7 @@ from imrl.nn import (
     VectorEncoder,
 )
 from imrl.nn.bag import one_hot
-from imrl.nn.standardise import moments_without_codes
+from imrl.nn.standardise import moments
 
 
 @pytest.fixture(scope="module")
@@ -256,7 +256,7 @@ def test_one_faulty_reading_does_not_flatten_the_others(code):
 def test_a_recurring_code_leaves_the_real_readings_their_size(codes, share):
     readings, codes = 5 + torch.randn(2000, 1) / 100, torch.tensor(codes).float()[:, None]
     sample = torch.cat([readings, codes.repeat(int(2000 * share / len(codes)), 1)])
-    standardise = Standardise(*moments_without_codes(sample))
+    standardise = Standardise(*moments(sample))
     for _ in range(200):
         standardise(sample[torch.randperm(len(sample))[:512]])
     assert standardise.mean.item() == pytest.approx(5, abs=0.002)
@@ -264,11 +264,18 @@ def test_a_recurring_code_leaves_the_real_readings_their_size(codes, share):
     assert (standardise(codes).abs() > 9).all()
 
 
+def test_a_rare_code_is_left_out_beside_a_reading_that_never_moved():
+    sample = torch.zeros(800, 2)
+    sample[::20, 0], sample[::2, 1] = 9999, 255
+    mean, deviation = moments(sample)
+    assert (mean.tolist(), deviation[0]) == ([0, 127.5], 1)
+
+
 def test_flags_levels_and_sparse_numbers_have_no_codes():
     luck, noise = torch.rand(2, 1000)
     levels = (luck < 0.1) * (1 + (noise < 0.5))
     sample = torch.stack([luck < 0.01, levels, (luck < 0.1) * (100 + noise), noise], 1).double()
-    torch.testing.assert_close(moments_without_codes(sample), (sample.mean(0), sample.std(0)))
+    torch.testing.assert_close(moments(sample), (sample.mean(0), sample.std(0)))
 
 
 def test_rare_large_readings_come_to_be_told_apart():

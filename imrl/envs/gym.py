@@ -13,6 +13,7 @@ from gymnasium.vector.utils import iterate
 from torchrl.data import Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 
 from imrl.envs.actions import actions_of_space
+from imrl.envs.answers import Answers
 from imrl.envs.copying import own_generators, reseed
 from imrl.envs.engine import Array, Engine, Outcome
 from imrl.envs.forms import as_array
@@ -71,23 +72,26 @@ class InTurnEngine(_GymnasiumEngine):
         self.envs, self.generators = envs, own_generators(envs)
         self.seen: list[Any] = [None] * self.count
         self.told: list[Any] = [{}] * self.count
+        self.resets, self.steps = Answers(), Answers()
 
     def restart(self, which: Array, *, fresh: bool) -> None:
         if fresh:
             for generator in self.generators:
                 reseed(generator, int(self.rng.integers(2**63)))
-        envs, seen, told, own = self.envs, self.seen, self.told, range(self.count)[self.own]
-        for at, seed in zip(which.tolist(), self._seeds(len(which), fresh=fresh), strict=True):
-            if at in own:
-                seen[at], told[at] = envs[at].reset(seed=seed)
+        own, seeds = range(self.count)[self.own], self._seeds(len(which), fresh=fresh)
+        due = {at: seed for at, seed in zip(which.tolist(), seeds, strict=True) if at in own}
+        answers = self.resets.kept(self.envs[at].reset(seed=seed) for at, seed in due.items())
+        for at, (seen, told) in zip(due, answers, strict=True):
+            self.seen[at], self.told[at] = seen, told
 
     def step(self, actions: Array) -> Outcome:
         each = self.envs, self.actions.decoded(actions), self.idle.tolist(), self.seen, self.told
         own = self.own
-        outcomes = [
+        calls = (
             (seen, 0.0, False, False, told) if idle else env.step(action)
             for env, action, idle, seen, told in zip(*[x[own] for x in each], strict=True)
-        ]
+        )
+        outcomes = self.steps.kept(calls, all_new=not self.idle.any())
         self.seen[own], rewards, terminated, truncated, self.told[own] = zip(*outcomes, strict=True)
         numbers = [
             reward if isinstance(reward, _NUMBERS) else _number(reward) for reward in rewards

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from imrl.envs.engine import Array, require_finite
 from imrl.envs.views import Views
+from imrl.nn.standardise import moments
 
 ENVS, STEPS = 16, 256
 KEPT_EVERY = 5  # steps, so that a sample of large pictures stays small
@@ -84,8 +85,8 @@ def play(views: Views) -> RandomPlay:
 
 def _is_blurred(sample: Tensor) -> bool:
     """Whether float32 has under 1,000 values to a number's deviation, or to 1 if it has none."""
-    deviation = torch.where(sample.amax(0) > sample.amin(0), sample.std(0), 1)
-    return bool((sample.abs().amax(0) * torch.finfo(torch.float32).eps > deviation / 1000).any())
+    mean, deviation = moments(sample)
+    return bool((mean.abs() * torch.finfo(torch.float32).eps > deviation / 1000).any())
 
 
 def _scales(rewards: Array, ends: Array, played: Array, gamma: float) -> Scales:

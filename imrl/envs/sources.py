@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 from torchrl.envs import EnvBase, GymLikeEnv, PettingZooWrapper, TransformedEnv
 
 from imrl.errors import ImrlError
@@ -30,7 +30,11 @@ def layers(env: Any) -> Iterator[Any]:
 def require_fit(env: Any) -> None:
     """Refuse an environment that would train, and give a wrong result."""
     for layer in layers(env):
-        if (name := type(layer).__name__) in _RUNNING_AVERAGES:
+        names = {each.__name__ for each in type(layer).__mro__} & _RUNNING_AVERAGES
+        if isinstance(layer, AsyncVectorEnv):  # whose wrappers are in other processes
+            averaging = any(layer.call("has_wrapper_attr", "update_running_mean"))
+            names = {"NormalizeObservation or NormalizeReward"} if averaging else names
+        for name in names:
             raise ImrlError(
                 f"{name} would start anew in each evaluation, and misread the learner's inputs or "
                 "the return. Leave it out: imrl standardises both by itself."
@@ -38,8 +42,8 @@ def require_fit(env: Any) -> None:
         if isinstance(layer, PettingZooWrapper) and not layer.parallel:
             raise ImrlError("learners must act at once: use PettingZoo's parallel_env.")
         space = layer.observation_space if isinstance(layer, GymLikeEnv) else None
-        names = set(space) if isinstance(space, gymnasium.spaces.Dict) else ()
-        if "state" in names and "observation" not in names:
+        keys = set(space) if isinstance(space, gymnasium.spaces.Dict) else ()
+        if "state" in keys and "observation" not in keys:
             raise ImrlError(
                 "TorchRL's GymWrapper renames this environment's 'state' to 'observation', which "
                 "would show it to the learner. Give the Gymnasium environment itself."

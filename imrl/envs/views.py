@@ -22,6 +22,9 @@ Pick = Callable[[Any, Any], Any]  # from the observation and the info to a view'
 
 _EXAMPLE = "imrl.Task(env, observation=lambda x: x[:, :2], state=lambda x: x)"
 
+# PyTorch has few operators for these.
+_WIDER = {"float16": "float32", "uint16": "int32", "uint32": "int64", "uint64": "float64"}
+
 
 class Lens(NamedTuple):
     """One view. `learners` is `(N,)` if each learner has its own, and `plain` spares it checks."""
@@ -179,8 +182,8 @@ def _lens(engine: Engine, key: NestedKey, view: View, learners: tuple[int, ...])
                 sizes = spec.nvec.expand(spec.shape)[(0,) * len(each)].tolist()
                 return Form(name, shape, "int64", sizes, start)
             return Form(name, shape, "int64", int(spec.space.n), start)
-        dtype = "float64" if untyped and dtype == "int64" else dtype
-        return Form(name, shape, "float32" if dtype == "float16" else dtype)
+        dtype = "float64" if untyped and dtype in ("int64", "bool") else dtype
+        return Form(name, shape, _WIDER.get(dtype, dtype))
 
     plain = engine.compiled and not callable(view) and isinstance(value, Tensor)
     return Lens(pick, forms(value, origin, repr(key)), learners, plain)

@@ -93,8 +93,8 @@ class MessageMemory(MosaicModule):
     def rescore(self, tensordict: TensorDictBase) -> None:
         if self.source is not None:
             keys = self.keys
-            age = read(tensordict, keys.kept)[..., self.size :]
-            held = age[..., -1] > 0
+            kept = read(tensordict, keys.kept)
+            age, held = kept[..., self.size :], (kept != 0).any(-1)  # an age can fade to 0
             # The blanks before a first purchase would skew an encoder's running moments.
             state = _where(held, read(tensordict, self.state_key), read(tensordict, keys.state))
             message = self.source(tensordict.copy().set(keys.state, state)).get(keys.message)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
 from imrl.nn.network import leading
-from imrl.nn.standardise import Standardise
+from imrl.nn.standardise import LARGEST, Standardise
 
+PIXEL_CODE = 256  # deviations, at least; a few bright pixels can lie far out, and be real
 SMALLEST = 8  # pixels a side; an array that is smaller is read as a vector
 
 
@@ -68,7 +69,8 @@ class ImageEncoder(nn.Module):
 
     Args:
         shape: `[H, W]`, `[H, W, C]` or `[C, H, W]`. The shorter end is taken for the channels.
-        mean, deviation: of a pixel's numbers, which are standardised.
+        mean, deviation: of a pixel's numbers, which are standardised. One that is over 256
+            deviations out is taken for a failed reading's code, and read as ten.
     """
 
     mean: Tensor
@@ -95,6 +97,7 @@ class ImageEncoder(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         batch, pixels = leading(image, self.shape), image.reshape(-1, *(1, *self.shape)[-3:])
         pixels = (pixels.to(self.mean.dtype) - self.mean) / self.deviation
+        pixels = pixels.where(pixels.abs() <= PIXEL_CODE, LARGEST * pixels.sign())
         hidden = self.layers(pixels.movedim(-1, 1) if _channels_last(self.shape) else pixels)
         return hidden.view(*batch, self.hidden)
 

@@ -14,6 +14,7 @@ from imrl.nn.network import leading
 
 LARGEST = 10  # deviations from the mean, which a standardised number nears
 CODE = 20  # deviations from the mean, at least
+USUAL = 0.9  # of a sample, for one value to be a reading and the only other a code
 OUTLIER = 100  # deviations, at most, so that a few faulty readings move the moments little
 ENDLESS = 1e12  # deviations, which stand for any more, since infinity's softsign is NaN
 MOMENTUM, FADING = 1 / 200, 0.999  # of the moments at first, and its factor at each call
@@ -64,24 +65,24 @@ class Standardise(nn.Module):
         self.momentum.mul_(FADING)
 
 
-def moments(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and deviation along the first dimension. What never moved has a deviation of 1."""
-    deviation, mean = torch.std_mean(sample.double(), 0)
-    return mean, deviation.where(_moved(mean, deviation), 1)
+def moments(sample: Tensor, fence: float = CODE) -> tuple[Tensor, Tensor]:
+    """The mean and the deviation along the first dimension, less any code past `fence` deviations.
 
-
-def moments_without_codes(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """First estimates for `Standardise`."""
+    A number that never moved has a deviation of 1.
+    """
     sample = sample.double()
-    mean, deviation = moments(sample)
+    deviation, mean = torch.std_mean(sample, 0)
+    deviation = deviation.where(_moved(mean, deviation), 1)
     top, bottom = sample == sample.amax(0), sample == sample.amin(0)
     for code in (top, bottom, top | bottom):
-        rest = sample.where(~code, torch.nan)
+        rest, share = sample.where(~code, torch.nan), (~code).double().mean(0)
         middle = rest.nanmean(0)
         width = (rest - middle).square().nanmean(0).sqrt()
+        moved = _moved(middle, width)
+        width = width.where(moved, 1)
         # A common one must lie farther out, or sparse numbers would mostly sit at the limit.
-        far = (sample - middle).abs() * (~code).double().mean(0).square() > CODE * width
-        found = (far | ~code).all(0) & _moved(middle, width)
+        far = (sample - middle).abs() * share.square() > fence * width
+        found = (far | ~code).all(0) & (moved | (share > USUAL))
         mean, deviation = middle.where(found, mean), width.where(found, deviation)
     return mean, deviation
 

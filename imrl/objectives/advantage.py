@@ -67,8 +67,8 @@ class MosaicAdvantage(GAE):
     times the widest that this has lately been. So the faint traces of a first sparse reward count
     in full, while the noise left in a solved task does not.
 
-    In a batch with a task reward on under one step in a thousand, `lmbda` is 1. The critic has then
-    had too little to learn from, and its errors would steer the learner away from exploring.
+    In a batch with a task reward on under one step in a thousand, any `lmbda` but 0 is 1. The
+    critic has then had little to learn from, and its errors would steer the learner from exploring.
 
     After a `PriceSpread`, each band of prices has a deviation of its own, or dear episodes would
     drown cheap ones. With `apart`, an explorer learns only in the episodes that charge its price,
@@ -126,8 +126,7 @@ class MosaicAdvantage(GAE):
         playing = valid.reshape(*now.shape, *[1] * (1 if keys.group is None else 2))
         playing = playing & tensordict.get(keys.active, True)
         reward, charged = self._learners_reward(tensordict)
-        rewarded = tensordict.get(upcoming(keys.reward), reward) != 0
-        lmbda = self.lmbda.where(rewarded.sum() >= SPARSE * rewarded.numel(), 1)
+        lmbda = self._lambda(tensordict, reward)
         estimate = partial(self._estimate, tensordict, now, after, ends, lmbda)
         taught = playing & self.lessons(tensordict)[0]
         unit = estimate(self.learner, reward, taught)
@@ -159,6 +158,14 @@ class MosaicAdvantage(GAE):
             luck = batch.get(each.inquiry) - chance_of(batch, each)
             reward = reward + (luck * cost_of(batch, each)).where(luck != 0, 0)
         return reward, bought
+
+    def _lambda(self, batch: TensorDictBase, reward: Tensor) -> Tensor:
+        """A payment does not make rewards less rare. TD(0) stays as it is."""
+        keys = self.sets[0]
+        if self.learner.reward == (keys.learner, "reward"):
+            reward = batch.get(upcoming(keys.reward), reward)
+        rare = reward.count_nonzero() < SPARSE * reward.numel()
+        return self.lmbda.where(~rare | (self.lmbda == 0), 1)
 
     def _ends(self, batch: TensorDictBase) -> list[Ends]:
         """Where a trace is cut, and where nothing follows. A group's learners have a second."""

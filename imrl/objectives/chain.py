@@ -9,7 +9,7 @@ from torch import Tensor
 from imrl.errors import ImrlError
 from imrl.keys import Keys, read
 from imrl.modules import Decision, InquiryGate, MessageMemory, MosaicModule, SensorReading
-from imrl.modules.base import leaves
+from imrl.modules.base import find, leaves
 
 Messages = dict[NestedKey, Tensor]
 
@@ -55,6 +55,8 @@ class Chain:
         self.relaxed = [
             each.keys for each, key in self.modules if isinstance(each, InquiryGate) and not key
         ]
+        if {each.keys for each in find(policy, MessageMemory)} & {*self.relaxed}:
+            raise ImrlError("MessageMemory needs the binary DRU: a relaxed gate always half buys.")
         self.messages = [keys for keys in sets if keys.message in written]
 
     def rescore(

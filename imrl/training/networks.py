@@ -25,8 +25,8 @@ from imrl.nn import (
     PerLearner,
     VectorEncoder,
 )
-from imrl.nn.encoders import is_image
-from imrl.nn.standardise import moments, moments_without_codes
+from imrl.nn.encoders import PIXEL_CODE, is_image
+from imrl.nn.standardise import moments
 
 
 def make_network(
@@ -106,5 +106,6 @@ def _encoder(
     sample = env.random_play.views[path].flatten(0, lead - 1)
     rows_are_learners = len(shape) == 2 and shape[:1] == env.learners
     if is_image(shape) and not rows_are_learners:
-        return ImageEncoder(shape, *moments(sample[:: len(sample) // 64 + 1].flatten()), hidden)
-    return VectorEncoder(*moments_without_codes(sample), hidden)
+        pixels = sample[:: len(sample) // 64 + 1].flatten()
+        return ImageEncoder(shape, *moments(pixels, PIXEL_CODE), hidden)
+    return VectorEncoder(*moments(sample), hidden)

@@ -31,7 +31,7 @@ from imrl.modules.actions import actions_of
 from imrl.modules.base import find
 from imrl.modules.spread import MIDDLE
 from imrl.nn import DRU
-from imrl.nn.standardise import moments_without_codes
+from imrl.nn.standardise import moments
 from imrl.objectives import MosaicPPOLoss
 from imrl.training.networks import make_network, make_trunk
 
@@ -189,7 +189,7 @@ class _Builder:
             )
         elif not (config.raw_readings or env.is_one_hot(keys.message)):
             sample = env.random_play.views[keys.message].reshape(-1, size)
-            chain.append(SensorReading(*moments_without_codes(sample), keys=keys))
+            chain.append(SensorReading(*moments(sample), keys=keys))
         if self.keeps:
             chain.append(MessageMemory(size, source, state, learners=env.learners, keys=keys))
         return chain

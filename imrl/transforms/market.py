@@ -37,7 +37,9 @@ def with_states(input_spec: Composite, specs: dict[NestedKey, TensorSpec]) -> Co
 def earnings(tensordict: TensorDictBase, keys: Keys, reward: Tensor) -> Tensor:
     """The task's `reward`, and 0 for a learner that is not active."""
     active = tensordict.get(keys.active, None)
-    return reward if active is None else reward * shaped(active, reward.shape, keys.active)
+    if active is None:
+        return reward
+    return reward.where(shaped(active, reward.shape, keys.active).bool(), 0)
 
 
 def purchase(
