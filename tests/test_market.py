@@ -253,7 +253,7 @@ def with_market(group=None):
 
 @pytest.fixture(scope="module")
 def parallel():
-    env = ParallelEnv(1, with_market)
+    env = ParallelEnv(1, with_market, mp_start_method="fork")
     yield env
     env.close()
 
@@ -318,7 +318,7 @@ def relay():
 
 @pytest.mark.filterwarnings("ignore:PettingZoo")
 def test_a_worker_keeps_a_groups_totals_and_charges_only_those_who_play():
-    env = ParallelEnv(1, relay)
+    env = ParallelEnv(1, relay, mp_start_method="fork")
     try:
         check_env_specs(env)
         last = env.rollout(3, buyer(Keys("agent")))[0, 0, -1]

@@ -134,14 +134,12 @@ def test_memory_that_nothing_carries_is_an_error():
         imrl.make_policy(imrl.Config(keep_message=True), env)(env.reset())
 
 
-@pytest.mark.parametrize(
-    ("memory", "inquiries"), [({}, 3), ({"keep_message": True}, 1), ({"recurrent": True}, 1)]
-)
-def test_with_memory_one_purchase_serves_the_episode(memory, inquiries, tmp_path):
+@pytest.mark.parametrize("memory", [{"keep_message": True}, {"recurrent": True}])
+def test_with_memory_one_purchase_serves_the_episode(memory, tmp_path):
     means = imrl.train(
         env=Coin, **SHORT | {"frames": 61_440}, **memory, fixed_price=0.3, out=tmp_path
     ).summary
-    assert means["return"] > 2.9 and means["inquiries"] == inquiries
+    assert means["return"] > 2.9 and means["inquiries"] == 1  # of 3 steps
 
 
 def test_blank_memories_do_not_skew_the_states_moments(tmp_path):

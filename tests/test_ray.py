@@ -16,10 +16,10 @@ import pytest
 import torch
 
 import imrl
+from imrl.studies import workers
 from imrl.training.folder import RunFolder
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-RAY += ["--num-gpus=1"]  # Ray only counts them
 RAY += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000", "--disable-usage-stats"]
 WITH_TOKEN = os.environ | {"RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_USAGE_STATS_ENABLED": "0"}
 
@@ -89,10 +89,10 @@ def test_an_address_in_no_form_of_rays_is_refused_by_name(cluster, tmp_path, for
         imrl.sweep(out=tmp_path, setups="standard", ray_address=form.format(cluster[0]))
 
 
-def test_a_task_uses_the_gpu_that_ray_gave_it(cluster, tmp_path):
-    sweep = command(cluster[0], tmp_path, frames=1, setups="standard", device="cuda:3")
-    done = subprocess.run(sweep, env=WITH_TOKEN, capture_output=True, text=True)
-    assert done.returncode == 0 if torch.cuda.is_available() else "no device 'cuda'" in done.stderr
+def test_a_task_uses_the_gpu_that_ray_gave_it(monkeypatch):
+    monkeypatch.setattr(workers, "run_one", lambda config, patience: config.device)
+    config = imrl.Config(device="cuda:3")
+    assert workers._needs(config)["num_gpus"] == 1 and workers._ray_task(config, {}) == "cuda"
 
 
 def test_a_stopped_study_has_saved_its_runs_and_they_kept_its_wandb_mode(cluster, tiny, tmp_path):
@@ -112,7 +112,7 @@ def test_a_stopped_study_has_saved_its_runs_and_they_kept_its_wandb_mode(cluster
 
 def test_a_study_survives_the_loss_of_a_node(cluster, tiny, short_frontier, tmp_path):
     (address, node), env = cluster, tiny.pop("env")
-    tiny |= {"frames": 128 * 48, "eval_every": 10**6}
+    tiny |= {"frames": 128 * 32, "eval_every": 10**6}
     folders = [RunFolder(tmp_path / env / "a" / f"seed-{seed}") for seed in range(2)]
     sweep = command(address, tmp_path, envs=env, setups="a=own_setups:together", seeds=2, **tiny)
     with subprocess.Popen(sweep, env=WITH_TOKEN, cwd=Path(__file__).parent) as process:

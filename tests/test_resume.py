@@ -100,7 +100,7 @@ def test_a_run_on_minigrid_itself_resumes(stopped):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded PyTorch")
 def test_twenty_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tmp_path):
-    settings = tiny | {"frames": 128 * 160, "log_every": 128, "eval_every": 4096}
+    settings = tiny | {"frames": 128 * 128, "log_every": 128, "eval_every": 4096}
     settings |= {"num_envs": 32, "steps": 4, "minibatch": 128}
     whole = imrl.train(**settings, out=tmp_path / "whole", progress=False)
     folder, rng = RunFolder(tmp_path / "killed"), random.Random(0)

@@ -167,9 +167,8 @@ def test_a_frontier_is_logged_as_plots_even_with_no_home(tmp_path, monkeypatch):
 
 
 def test_a_studys_runs_share_a_group_and_carry_task_setup_and_seed(tiny, tmp_path):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in tiny.items() if name != "env"]
-    flags += ["--envs", tiny["env"], "--setups", "standard", "random", "--out", tmp_path / "study"]
-    subprocess.run([sys.executable, "-m", "imrl", "sweep", *flags], check=True, capture_output=True)
+    settings = {name: value for name, value in tiny.items() if name != "env"} | {"frames": 128}
+    imrl.sweep(envs=tiny["env"], setups=["standard", "random"], out=tmp_path / "study", **settings)
     for setup in ("standard", "random"):
         records = read_back(tmp_path / "study" / tiny["env"] / setup / "seed-0")
         config = of_type(records, "config")[0]["update"]
