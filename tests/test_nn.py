@@ -278,6 +278,11 @@ def test_flags_levels_and_sparse_numbers_have_no_codes():
     torch.testing.assert_close(moments(sample), (sample.mean(0), sample.std(0)))
 
 
+def test_a_pixel_that_is_no_number_is_not_hidden_as_a_code():
+    encoder = ImageEncoder((8, 8), torch.tensor(0), torch.tensor(1))
+    assert encoder(torch.full((8, 8), torch.nan)).isnan().all()
+
+
 def test_rare_large_readings_come_to_be_told_apart():
     standardise, readings = Standardise(torch.zeros(1), torch.ones(1)), torch.randn(512, 1)
     readings[:2, 0] = torch.tensor([1e3, 2e3])

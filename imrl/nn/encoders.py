@@ -97,7 +97,7 @@ class ImageEncoder(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         batch, pixels = leading(image, self.shape), image.reshape(-1, *(1, *self.shape)[-3:])
         pixels = (pixels.to(self.mean.dtype) - self.mean) / self.deviation
-        pixels = pixels.where(pixels.abs() <= PIXEL_CODE, LARGEST * pixels.sign())
+        pixels = torch.where(pixels.abs() > PIXEL_CODE, LARGEST * pixels.sign(), pixels)
         hidden = self.layers(pixels.movedim(-1, 1) if _channels_last(self.shape) else pixels)
         return hidden.view(*batch, self.hidden)
 
