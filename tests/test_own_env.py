@@ -232,7 +232,12 @@ ONE = Coin()
         (lambda: GymWrapper(hidden()), "renames this environment's 'state'"),
         (
             Task(lambda num_envs: SerialEnv(num_envs, lambda: GymWrapper(hidden())), state="calls"),
-            "say what the learner sees",
+            "renames this environment's 'state'",
+        ),
+        (Task(GymWrapper(gymnasium.make("CartPole-v1")), state="observation"), "what the learner"),
+        (
+            lambda: SerialEnv(4, lambda: GymWrapper(gymnasium.wrappers.NormalizeReward(Coin()))),
+            "NormalizeReward would start anew",
         ),
         (lambda: gymnasium.wrappers.NormalizeReward(Coin()), "NormalizeReward would start anew"),
         (Task(Coin, state="stat"), r"'stat' cannot be read.*\['observation', 'state'\]"),

@@ -64,6 +64,18 @@ def test_the_table_and_curves_match_a_worked_example(tmp_path):
     assert imrl.report(tmp_path, versus="dqn").table["return_gain"][0] == pytest.approx(-0.45)
 
 
+def test_runs_with_no_curve_do_not_flatter_the_speed_of_the_rest(tmp_path):
+    write_run(tmp_path, "a", 0, 1, [0, 1, 1, 1])
+    write_run(tmp_path, "a", 1, 0, [None] * 4)
+    (row,) = imrl.report(tmp_path, threshold=0.9).table.to_dict("records")
+    assert np.isnan([row["area"], row["frames_to_threshold"]]).all() and row["reached"] == 1
+
+
+def test_another_algorithms_settings_may_have_the_names_of_ours(tmp_path):
+    write_run(tmp_path, "a", 0, 1, **dict.fromkeys(["spread", "keep_message", "preset"], 0.5))
+    assert not imrl.report(tmp_path).figures["return_by_frames"].axes[0].patches
+
+
 def test_runs_of_two_lengths_are_compared_where_both_ran(tmp_path):
     write_run(tmp_path, "short", 0, 0.5, [0, 0.5])
     write_run(tmp_path, "long", 0, 1, [0, 0.5, 1, 1])

@@ -93,6 +93,51 @@ def test_several_choices_have_their_masks_in_one_row():
         play(masked([1, 1]))
 
 
+ONLY = np.eye(4, dtype=np.int8)  # a mask for each action
+
+
+@pytest.mark.parametrize(
+    ("sizes", "mask"),
+    [
+        ([4, 4], ONLY[[1, 2]]),
+        ([4, 4], [ONLY[1], ONLY[2]]),
+        ([[2, 3], [4, 4]], ((ONLY[1, :2], ONLY[2, :3]), (ONLY[1], ONLY[2]))),
+    ],
+)
+def test_a_batch_and_one_environment_take_a_mask_in_the_same_forms(sizes, mask):
+    source = variant(action_space=MultiDiscrete(sizes), info=lambda self: {"action_mask": mask})
+    env = make_env(source, 1)
+    steps = env.rollout(4)
+    assert (steps["action"].view(-1, 2) == torch.tensor([1, 2])).all()
+    assert torch.equal(env.from_gymnasium("action_mask", mask), steps["action_mask"][:, 0])
+
+
+def test_a_mask_that_could_reach_the_wrong_choice_is_refused():
+    def masked(sizes, mask):
+        return variant(action_space=MultiDiscrete(sizes), info=lambda self: {"action_mask": mask})
+
+    named = masked([4, 4], {"attack": ONLY[2], "move": ONLY[1]})
+    with pytest.raises(ImrlError, match="in the order of the choices"):
+        make_env(named, 1)
+    listed = Task(named, mask=[("action_mask", "move"), ("action_mask", "attack")])
+    assert (play(listed)["action"] == torch.tensor([1, 2])).all()
+    with pytest.raises(ImrlError, match=r"parts of \[4, 2\] entries, for choices among \[2, 4\]"):
+        make_env(masked([2, 4], (ONLY[1], ONLY[1, :2])), 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (variant(info=lambda self: {"action_mask": [0, 1]} if self.t else {}), "a reset's has not"),
+        (lambda: GymWrapper(variant(info=lambda self: {"action_mask": [0, 1]})()), "drops"),
+    ],
+)
+def test_a_mask_that_would_go_unread_is_refused_unless_it_is_ignored(source, cause, short_play):
+    with pytest.raises(ImrlError, match=cause):
+        imrl.make_policy(imrl.Config(), make_env(source, 2))
+    assert make_env(Task(source, mask=False), 2).scales.value > 0
+
+
 def test_a_torchrl_environments_mask_is_read():
     space = Dict(dict(Plain.observation_space.items()) | {"action_mask": MultiBinary(2)})
     mask = {"action_mask": np.int8([0, 1])}

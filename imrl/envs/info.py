@@ -28,7 +28,8 @@ class Info(Mapping[str, Any]):
         if not all(name in row for row in rows):
             raise ImrlError(f"{label} is missing. Every reset and every step must give it.")
         values = [row[name] for row in rows]
-        if isinstance(values[0], tuple) and any(map(np.ndim, values[0])):
+        parts = values[0] if isinstance(values[0], tuple) else ()
+        if any(isinstance(each, tuple) or np.ndim(each) for each in parts):
             values = [{str(at): part for at, part in enumerate(each)} for each in values]
         if isinstance(values[0], Mapping):
             inner = Info(lambda: values)

@@ -114,7 +114,7 @@ def _opened(source: Any, count: int, changes: dict[str, Any]) -> tuple[Task, Vie
     first = _registered(task, count) if first is None else first
     if any(each.first is first for each in _engines):
         raise ImrlError(_TWICE)
-    require_fit(first)
+    guarded(require_fit, first, "action_mask" if task.mask is None else None)
     if isinstance(task.source, gymnasium.Env) and not task.measured:
         guarded(require_apart, task.source, masked=bool(task.mask))
     task.measured["name"] = task.source if isinstance(task.source, str) else name_of(first)

@@ -72,6 +72,7 @@ def play(views: Views) -> RandomPlay:
             if step == MOST_STEPS or not unfinished.any():
                 break
         elif step % KEPT_EVERY == 0:
+            views.require_mask_read()
             samples.append(TensorDict(views(engine.look()), [engine.count]))
     sample = TensorDict.cat(samples)
     doubles = (key for key, form in views.arrays().items() if form.dtype == "float64")

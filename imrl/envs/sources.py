@@ -6,7 +6,15 @@ from typing import Any
 
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
-from torchrl.envs import EnvBase, GymLikeEnv, PettingZooWrapper, TransformedEnv
+from torchrl.envs import (
+    EnvBase,
+    GymLikeEnv,
+    GymWrapper,
+    ParallelEnv,
+    PettingZooWrapper,
+    SerialEnv,
+    TransformedEnv,
+)
 
 from imrl.errors import ImrlError
 
@@ -27,9 +35,17 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env._env)
 
 
-def require_fit(env: Any) -> None:
-    """Refuse an environment that would train, and give a wrong result."""
+def require_fit(env: Any, mask: str | None) -> None:
+    """Refuse an environment that would train, and give a wrong result.
+
+    `mask` is the key at which an action mask would be taken from `info`.
+    """
+    if isinstance(env, EnvBase) and mask in set(env.observation_spec.keys()):
+        mask = None
     for layer in layers(env):
+        if isinstance(layer, SerialEnv | ParallelEnv):  # which may have yet to make its own
+            require_fit(one := layer.create_env_fn[0](**layer.create_env_kwargs[0]), mask)
+            one.close(raise_if_closed=False)
         names = {each.__name__ for each in type(layer).__mro__} & _RUNNING_AVERAGES
         if isinstance(layer, AsyncVectorEnv):  # whose wrappers are in other processes
             averaging = any(layer.call("has_wrapper_attr", "update_running_mean"))
@@ -47,6 +63,11 @@ def require_fit(env: Any) -> None:
             raise ImrlError(
                 "TorchRL's GymWrapper renames this environment's 'state' to 'observation', which "
                 "would show it to the learner. Give the Gymnasium environment itself."
+            )
+        if mask and isinstance(layer, GymWrapper) and mask in layer._env.reset()[1]:
+            raise ImrlError(
+                f"TorchRL's GymWrapper drops this environment's info[{mask!r}]. Give the Gymnasium "
+                "environment itself, or ignore the mask with Task(..., mask=False)."
             )
 
 

@@ -46,6 +46,7 @@ class Views:
     ) -> None:
         self.engine, self.lenses, self.joined = engine, lenses, joined
         self.state, self.mask = task.state_key, task.keys[0].mask
+        self.would_obey = task.mask is None and bool(engine.actions.sizes)
         self.sharing = () if task.shared_state else engine.learners
         self.copies = {
             (*path_of(self.state), name, *path): (*path_of(key), *path) if path else key
@@ -74,8 +75,7 @@ class Views:
         if key not in self.lenses:
             raise ImrlError(f"there is no view {key!r}. The views are {list(self.lenses)}.")
         _, forms, learners, _ = self.lenses[key]
-        if key == self.mask and isinstance(value, tuple) and np.ndim(value[0]):
-            value = np.concatenate(value, -1)
+        value = _one_row(value, learners) if key == self.mask else value
         made = encoded(forms, batch_of_one(forms, value, repr(key)), (1, *learners), ())
         if key == self.mask:
             self._require_choice(made[()].numpy(), np.False_)
@@ -95,6 +95,15 @@ class Views:
         """Write no other views than these."""
         self.lenses = {key: lens for key, lens in self.lenses.items() if key in keys}
         self.joined, self.copies = {}, {}
+
+    def require_mask_read(self) -> None:
+        """Refuse a mask that is in `info` now, but was not when the views were chosen."""
+        unread = self.would_obey and self.mask not in self.lenses
+        if unread and any(self.mask in row for row in self.engine.infos()):
+            raise ImrlError(
+                f"a step's info has {self.mask!r}, but a reset's has not. Give it there too, or "
+                "ignore it with Task(..., mask=False)."
+            )
 
     def _require_choice(self, mask: np.ndarray, excused: Any) -> None:
         """Where no action will be taken, fill an empty mask, so that a policy can still run."""
@@ -209,14 +218,36 @@ def _mask(engine: Engine, key: NestedKey, view: View) -> Lens:
         raise ImrlError("a mask needs discrete actions, and this environment's are real numbers.")
     pick, _ = _pick(engine, key, view)
 
-    def in_a_row(seen: Any, info: Any) -> Tensor:
+    def parts(seen: Any, info: Any) -> dict[tuple[str, ...], Tensor]:
         """Gymnasium gives each of several choices a mask of its own."""
-        parts = (torch.as_tensor(part) for _, part in leaves(pick(seen, info)))
-        return torch.cat([part.flatten(1 + len(engine.learners)) for part in parts], -1)
+        found = leaves(pick(seen, info))
+        return {at: torch.as_tensor(part).flatten(1 + len(engine.learners)) for at, part in found}
+
+    def in_a_row(seen: Any, info: Any) -> Tensor:
+        return torch.cat([*parts(seen, info).values()], -1)
 
     form, each = Form(repr(key), [sum(sizes)], "bool", role="mask"), engine.learners
     form.encoded(in_a_row(engine.look(), engine.info), (engine.count, *each))
+    lengths = {at: part.shape[-1] for at, part in parts(engine.look(), engine.info).items()}
+    named = not all(name.isdigit() for at in lengths for name in at)
+    if len(lengths) > 1 and named and isinstance(view, str | tuple):
+        raise ImrlError(
+            f"{key!r} is a dict, which does not say whose mask each part is. List their keys in "
+            f"the order of the choices, as in mask={[(*path_of(view), *at) for at in lengths]}."
+        )
+    if len(lengths) == len(sizes) and [*lengths.values()] != [*sizes]:
+        raise ImrlError(
+            f"{key!r} has parts of {[*lengths.values()]} entries, for choices among {[*sizes]}."
+        )
     return Lens(in_a_row, form, each)
+
+
+def _one_row(mask: Any, learners: tuple[int, ...]) -> np.ndarray:
+    """One environment's mask, in any form that the batch takes. A team's list is of learners."""
+    if isinstance(mask, tuple if learners else tuple | list) and not all(map(np.isscalar, mask)):
+        return np.concatenate([_one_row(part, learners) for part in mask], -1)
+    array = as_array(mask, "a mask")
+    return array.reshape(*array.shape[: len(learners)], -1)
 
 
 def _pick(engine: Engine, key: NestedKey, view: View) -> tuple[Pick, Any]:

@@ -105,7 +105,7 @@ def _curves(groups: Groups, styles: Styles, x: str, y: str, mode: str) -> Figure
 
 def _mark_free(axes: Axes, runs: list[Record]) -> None:
     """Shade the frames over which free episodes fell from all to a tenth, in every paying run."""
-    paying = [run.settings for run in runs if run.settings["setup"] not in BASELINES]
+    paying = [run.settings for run in runs if run.ours and run.settings["setup"] not in BASELINES]
     if end := min((each["free_frames"] for each in paying if each.get("spread")), default=0):
         axes.axvspan(0, end, color="#EEEEEE", linewidth=0, zorder=0)
         axes.set_xlabel("Frames (grey: free episodes fade)")

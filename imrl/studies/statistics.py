@@ -120,6 +120,11 @@ def area(record: Record, start: float, end: float) -> float:
     return np.average(returns, weights=weights) if weights.any() else np.nan
 
 
+def _if_complete(values: Any) -> np.ndarray:
+    """All NaN if one is. The runs that lack a curve may be the ones that learned nothing."""
+    return np.where(np.isnan(values).any(), np.nan, values)
+
+
 def _shared_span(runs: list[Record]) -> tuple[float, float]:
     """The frames for which every run has a return. One with free episodes has none at first."""
     start, end = 0, np.inf
@@ -197,7 +202,7 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
             name: np.array([run.final.get(name, np.nan) for run in runs if run.final])
             for name in names
         }
-        | {"area": np.array([area(run, *spans[key[0]]) for run in runs])}
+        | {"area": _if_complete([area(run, *spans[key[0]]) for run in runs])}
         for key, runs in done.items()
     }
     thresholds = {
@@ -214,7 +219,7 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
             "return": estimate(final["return"]),
             "net_return": estimate(final["net_return"]),
             "area": estimate(final["area"]),
-            "frames_to_threshold": estimate(reached, _median),
+            "frames_to_threshold": estimate(_if_complete(reached), _median),
         } | {
             f"{name}_gain": difference(final[name], other[name] if other else np.empty(0))
             for name in ("return", "area")
