@@ -27,7 +27,7 @@ def telling(config, env):
     return policy
 
 
-def killed(config, env):
+def killed(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 

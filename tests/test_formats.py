@@ -100,6 +100,27 @@ def test_a_run_whose_task_was_misread_opens_with_one_line_that_says_so(name, cau
     assert imrl.evaluate(run, episodes=4)["episodes"] == 4
 
 
+def test_a_setups_own_buffer_may_have_moved_past_other_modules(copy):
+    state = torch.load((folder := copy("own")) / "checkpoint.pt")
+    state["policy"] = state["policy"] | {"module.9.threshold": torch.tensor(0.25)}
+    torch.save(state, folder / "checkpoint.pt")
+
+    def moved(config, env):
+        policy = old_tasks.own_gate(config, env)
+        policy[0].register_buffer("threshold", torch.zeros(()))
+        return policy
+
+    assert imrl.load(folder, setup=moved, allow_import=True).policy[0].threshold == 0.25
+
+
+def test_old_weights_are_refused_to_a_price_that_would_misread_them(copy):
+    def unchanged(config, env):
+        return old_tasks.own_gate(config.replace(price_form="log"), env)
+
+    with pytest.raises(ImrlError, match="form='softplus'"):
+        imrl.load(copy("own"), setup=unchanged, allow_import=True)
+
+
 def test_an_old_run_whose_label_did_not_name_its_task_resumes_on_the_object(copy):
     config = (folder := copy("categories")) / "config.json"
     settings = read_json(config)
@@ -153,6 +174,9 @@ def test_an_old_sweep_goes_on_with_its_begun_and_its_unbegun_runs(tmp_path):
         assert [run_one(config) for config in configs] == [None, None]
     assert [read_checkpoint(each)["frames"] for each in (begun, waiting)] == [6400, 6400]
     assert waiting.read_config()[0].price_form == "log"
+    upgraded = {"free_frames": 2150, "price_form": "softplus", "price_ceiling": 0.2}
+    shutil.rmtree(waiting.path)
+    lay_out(plan(study | upgraded | {"share_trunk": False}))
     with pytest.raises(ImrlError, match=r"holds a run with gamma=0\.99, not 0\.5"):
         lay_out(plan(study | {"gamma": 0.5}))
 

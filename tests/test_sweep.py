@@ -142,6 +142,12 @@ def test_failed_runs_stop_no_others_and_show_in_the_status_and_the_report(study,
     assert "this gate is broken" in report.markdown and "status -9" in report.markdown
 
 
+def test_a_task_that_crashes_its_process_leaves_the_sweep_to_say_so(study):
+    with pytest.raises(ImrlError, match="ended with status -9"):
+        imrl.sweep(**study | {"envs": "own_setups:killed"})
+    assert not study["out"].exists()
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])  # which acts as SIGTERM does
 def test_a_signal_to_the_whole_sweep_checkpoints_its_runs(study, number):
     study |= {"frames": 10**8, "checkpoint_every": 10**8, "eval_every": 10**8, "log_every": 1}
@@ -165,8 +171,9 @@ def test_a_signal_while_a_worker_starts_leaves_none_running(study, monkeypatch):
 
     def signalled(process):
         start(process)
-        started.append(psutil.Process(process.pid))
-        signal.raise_signal(signal.SIGTERM)
+        if study["out"].exists():  # the first process only tries the tasks
+            started.append(psutil.Process(process.pid))
+            signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(BaseProcess, "start", signalled)
     with pytest.raises(Interrupted):
@@ -184,6 +191,8 @@ def test_the_runs_of_a_killed_sweep_save_and_stop(study):
     with subprocess.Popen(command) as process:
         while not folder.read_rows() and process.poll() is None:
             time.sleep(0.05)
+        loaded = [each.path for each in psutil.Process(process.pid).memory_maps()]
         process.kill()
+    assert not [each for each in loaded if "libtorch" in each]  # only its workers need that
     with folder.locked(20):
         assert 0 < imrl.load(folder.path).frames == folder.frames_logged() < 10**6

@@ -123,10 +123,11 @@ def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
     unplaced = {name for name in PLACE if getattr(wanted, name) is None}
     held = dict(stored.extended(max(stored.frames, wanted.frames)))
     asked = dict(wanted) | wanted.schedules
+    free = {"out", "frames", "wandb_group", *MOVABLE, *unchanged, *unplaced}  # a study may move
     if old := folder.notes().get("format_1"):  # it was laid out with that format's defaults
         held |= {name: old.get(name, value) for name, value in format_1.defaults().items()}
         asked = format_1.defaults(wanted.preset) | wanted.model_dump(exclude_unset=True)
-    free = {"out", "frames", "wandb_group", *MOVABLE, *unchanged, *unplaced}  # a study may move
+        free |= {*format_1.RESTATED}
     for name, value in asked.items():
         if name in Config.model_fields and name not in free and value != held[name]:
             raise ImrlError(

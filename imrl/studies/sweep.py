@@ -14,7 +14,7 @@ from joblib import cpu_count
 from imrl.config import Config
 from imrl.errors import ImrlError, Interrupted
 from imrl.studies.plan import lay_out, plan, read_study, root_of
-from imrl.studies.workers import Ended, cluster, local, on_ray
+from imrl.studies.workers import Ended, cluster, in_a_worker, local, on_ray
 from imrl.training.console import frames_bar
 from imrl.training.folder import RunFolder
 from imrl.training.signals import Stop
@@ -55,7 +55,8 @@ def sweep(
         raise ImrlError(f"a shard I/N needs 0 <= I < N, but got {index}/{shards}.")
     if workers is not None and workers < 1:
         raise ImrlError(f"workers must be 1 or more, not {workers}.")
-    configs = _runnable(plan((read_study(file) if file else {}) | settings))
+    configs = plan((read_study(file) if file else {}) | settings)
+    configs = in_a_worker(_runnable, configs) if ray_address is None else _runnable(configs)
     lay_out(configs)
 
     result, pending = Sweep(), {}

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing.connection import wait
@@ -48,14 +48,32 @@ def run_one(config: Config, patience: float = 0) -> str | None:
     return None
 
 
-def _child(config: Config, environ: dict[str, str], pipe: Any) -> None:
+def _last_words(config: Config) -> str:
+    return (run_one(config) or "")[-4000:]  # short enough for the pipe to hold
+
+
+def _start(function: Callable[[Any], Any], argument: Any) -> tuple[Any, Any]:
+    """A process that makes this call, and the pipe that gets its result or its refusal."""
+    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    context.set_forkserver_preload([PRELOAD, "wandb"])
+    inbox, outbox = context.Pipe(duplex=False)
+    with outbox:
+        arguments = function, argument, dict(os.environ), outbox
+        (process := context.Process(target=_child, args=arguments)).start()
+    return process, inbox
+
+
+def _child(function: Any, argument: Any, environ: dict[str, str], pipe: Any) -> None:
     os.environ.clear()  # the fork server has that of the process's first sweep
     os.environ.update(environ)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes Ctrl-C on, as SIGTERM
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         with suppress(KeyboardInterrupt, BrokenPipeError):
-            pipe.send((run_one(config) or "")[-4000:])  # short enough for the pipe to hold
+            try:
+                pipe.send(function(argument))
+            except ImrlError as refusal:
+                pipe.send(refusal)
     finally:
         # A forked process skips exit hooks, and would leave W&B's service to time out.
         if wandb := sys.modules.get("wandb"):
@@ -69,18 +87,31 @@ def _stop_with_parent() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+def in_a_worker(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Make a call where a local run would. Only the fork server then has to import PyTorch."""
+    process, inbox = _start(function, argument)
+    try:
+        answer = inbox.recv()
+    except EOFError:
+        process.join()
+        answer = ImrlError(
+            f"the process that tried the study ended with status {process.exitcode}. A task may "
+            'have crashed it, or a script called sweep outside `if __name__ == "__main__":`.'
+        )
+    finally:
+        process.kill()
+    if isinstance(answer, ImrlError):
+        raise answer
+    return answer
+
+
 def local(configs: list[Config], workers: int) -> Generator[Ended, None, None]:
-    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    context.set_forkserver_preload([PRELOAD, "wandb"])
     waiting = configs[::-1]
     running: dict[Any, tuple[Any, Config, Any]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < workers:
-                config, (inbox, outbox) = waiting.pop(), context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(config, dict(os.environ), outbox))
-                process.start()
-                outbox.close()
+                process, inbox = _start(_last_words, config := waiting.pop())
                 running[process.sentinel] = process, config, inbox
             ended: Ended = []
             for sentinel in wait(running, TICK):

@@ -22,6 +22,10 @@ _PAPER = {
     "price_ceiling": None, "message_advantage": "explorer", "trust_region": 0.0, "warmup": 0,
     "ramp": 0,
 }  # fmt: skip
+# Today's settings that a run of format 1 lacked, or had in another unit.
+RESTATED = (
+    "share_trunk raw_readings spread free_frames price_form price_scale price_ceiling".split()
+)
 _GONE = ("reward_scale", "warmup", "ramp", "gate_sampling")
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,8 +16,10 @@ from imrl.config import Config
 from imrl.envs import Scales, TaskEnv
 from imrl.envs.grid.tasks import COMPILED, is_bare, is_minigrid, world
 from imrl.envs.sources import layers
+from imrl.errors import ImrlError
 from imrl.modules import (
     ActionMemory,
+    InformationValue,
     InquiryGate,
     MosaicActor,
     MosaicCritic,
@@ -63,6 +64,11 @@ class Migration:
     @torch.no_grad()
     def fill_policy(self, policy: nn.Module) -> None:
         """Give `policy`, which was made from `settings`, the old weights."""
+        if any(each.lasting for each in find(policy, InformationValue)):
+            raise ImrlError(
+                "this run's weights are for softplus prices, so its setup must now ask for those. "
+                "The old defaults were InformationValue(form='softplus', scale=0.01, ceiling=0.05)."
+            )
         _Weights(self.state["policy"], policy, self.actions).fill_all()
         # Only imrl's own gates had a unit. Under a user's setup, their sampled share marks them.
         ours = "=" not in self.old["setup"] or "share" in self.buffers
@@ -158,10 +164,10 @@ def _last(key: str) -> str:
 
 
 class _Weights:
-    """Deals the tensors of an old state dict to `root`. Its modules are still in the same order."""
+    """Deals the tensors of an old state dict to `root`, in order among those of one name."""
 
     def __init__(self, old: dict[str, Tensor], root: nn.Module, actions: int | None = None) -> None:
-        self.queue = deque((_last(key), each) for key, each in old.items())
+        self.queue = [(_last(key), each) for key, each in old.items()]
         self.root, self.actions = root, actions
 
     def fill_all(self) -> None:
@@ -170,12 +176,9 @@ class _Weights:
             raise ValueError(f"no module takes {left}")
 
     def take(self, name: str) -> Tensor:
-        while self.queue:
-            found, tensor = self.queue.popleft()
+        for at, (found, _) in enumerate(self.queue):
             if found == name:
-                return tensor
-            if found not in _GONE:
-                break
+                return self.queue.pop(at)[1]
         raise ValueError(f"{name!r} is missing")
 
     def fill(self, module: nn.Module, owner: InquiryGate | MosaicActor | None) -> None:
