@@ -119,6 +119,8 @@ def _sweep(**settings: Any) -> int:
             raise ImrlError(f"--{flag} took a file as its value. Put the file before the flags.")
     if len(settings.get("seeds", ())) == 1:
         settings["seeds"] = settings["seeds"][0]
+    if "ray_address" in settings:  # otherwise only the workers need it
+        import_module(PRELOAD)
     result = imrl.sweep(**settings)
     for folder, error in result.failed.items():
         print(f"failed: {folder}: {error.strip().splitlines()[-1]}", file=STDERR)

@@ -10,7 +10,9 @@ import torch
 
 def seed_all(seed: int) -> None:
     """Seed PyTorch's, NumPy's and Python's."""
-    torch.manual_seed(shortened(seed))
+    # For each kind of GPU that it has yet to wake, `torch.manual_seed` formats a traceback.
+    generators = torch if torch.accelerator.is_available() else torch.default_generator
+    generators.manual_seed(shortened(seed))
     np.random.seed(shortened(seed))
     random.seed(seed)
 

@@ -1,5 +1,6 @@
 import os
 from importlib import import_module
+from itertools import islice
 
 import pytest
 import torch
@@ -22,8 +23,8 @@ def tiny():
     """Settings of a run that takes a fraction of a second."""
     return {
         "env": "MiniGrid-Dynamic-Obstacles-Random-5x5-v0",
-        "num_envs": 8,
-        "steps": 16,
+        "num_envs": 32,
+        "steps": 4,
         "minibatch": 64,
         "epochs": 1,
         "frames": 1024,
@@ -46,3 +47,11 @@ def short_frontier(monkeypatch):
 def short_play(monkeypatch):
     """A task is measured by random play, which can take a tiny run longer than its training."""
     monkeypatch.setattr("imrl.envs.random_play.STEPS", 16)
+    monkeypatch.setattr("imrl.envs.identity.STEPS", 8)
+
+
+@pytest.fixture
+def brisk(short_frontier, short_play, monkeypatch):
+    """For tests of a run's workings, and not of its returns: evaluations stop at ten steps."""
+    steps = (stage := import_module("imrl.training.stage").Stage).steps
+    monkeypatch.setattr(stage, "steps", lambda *arguments: islice(steps(*arguments), 10))

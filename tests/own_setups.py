@@ -32,9 +32,9 @@ def killed(*_):
 
 
 def slow(config, env):
-    """A batch of 16 steps takes longer than a process needs to exit."""
+    """A batch of 4 steps takes longer than a process needs to exit."""
     policy = imrl.make_policy(config, env)
-    policy.register_forward_hook(lambda *_: time.sleep(0.15))
+    policy.register_forward_hook(lambda *_: time.sleep(0.3))
     return policy
 
 

@@ -257,6 +257,19 @@ def test_a_coarse_frontier_that_wastes_a_budget_says_so(doors, budget, price, wa
     assert ("spends only 0.1 of" in caplog.text) == warned
 
 
+@pytest.mark.filterwarnings("ignore:PettingZoo")
+def test_a_learner_that_has_finished_causes_no_read(runs):
+    run, reads = runs(own_tasks.relay_team, {}), []
+    observation, inquiry = run.env.sets[0].observation, run.env.sets[0].inquiry
+    agent = Agent(with_gate(run, TensorDictModule(torch.clone, [observation], [inquiry])))
+    act = partial(agent.act, np.float32([[1], [0], [0]]), lambda: reads.append(1) or np.ones(3))
+    for active, count in [([False, True, True], 0), ([True, False, True], 1), (None, 2)]:
+        act(active=active)
+        assert len(reads) == count
+    with pytest.raises(ImrlError, match="for each learner"):
+        act(active=[True])
+
+
 def test_several_sensors_go_by_name(runs):
     run = runs(diagnosis, {"keep_message": True})
     agent = Agent(run, price={"scan": 7})

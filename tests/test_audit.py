@@ -56,7 +56,7 @@ def test_a_learner_that_never_asks_loses_nothing():
     assert gaps == [0, pytest.approx(0.5, abs=0.04), 0, 0]
 
 
-@pytest.mark.usefixtures("short_frontier")
+@pytest.mark.usefixtures("brisk")
 @pytest.mark.parametrize("setup", ["standard", "random"])
 def test_levels_and_draws_are_paired_over_rounds(tiny, tmp_path, setup, monkeypatch, capsys):
     monkeypatch.setattr("imrl.training.environments.MOST_ENVS", 32)

@@ -9,7 +9,7 @@ from imrl import Config
 from imrl.cli import main
 from imrl.training.folder import RunFolder, read_json, write_json
 
-pytestmark = pytest.mark.usefixtures("short_frontier")
+pytestmark = pytest.mark.usefixtures("brisk")
 TINY = ["--num-envs", "4", "--steps", "8", "--frames", "1e2", "--final-episodes", "2"]
 TINY += ["--env", "MiniGrid-Dynamic-Obstacles-5x5-v0"]
 

@@ -96,7 +96,7 @@ def test_a_graph_collects_the_batches_that_the_modules_do(short_play, task, sett
         ("MiniGrid-Dynamic-Obstacles-5x5-v0", {"recurrent": True, "keep_message": True}),
     ],
 )
-def test_a_graph_plays_the_episodes_that_the_modules_do(monkeypatch, short_play, task, settings):
+def test_a_graph_plays_the_episodes_that_the_modules_do(monkeypatch, brisk, task, settings):
     monkeypatch.setattr("imrl.training.players.TRACE_AFTER", 1)
     config, env = imrl.Config(**SMALL | settings), imrl.make_env(task, 8, 0)
     run = Run(config, make_policy(config, env), env, 0, None, None)
@@ -224,19 +224,20 @@ def test_a_run_is_compiled_by_default_if_it_is_long_beside_the_wait(settings, na
     assert Trainer(config, imrl.make_env(tasks.Doors, 8)).update.native is native
 
 
-@pytest.mark.parametrize("script", [None, '[ "$1" = --version ] && echo "g++ (GCC) 12.0.0"'])
-def test_with_no_working_compiler_the_default_is_traced_and_asking_is_an_error(script, tmp_path):
-    if script:
-        (tmp_path / "g++").write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "g++").chmod(0o755)
+def test_with_no_working_compiler_the_default_is_traced_and_asking_is_an_error(tmp_path):
+    (tmp_path / "broken").write_text('#!/bin/sh\n[ "$1" = --version ] && echo "g++ (GCC) 12.0.0"\n')
+    (tmp_path / "broken").chmod(0o755)
     program = """
-import imrl, imrl.training.trainer as t
+import os, imrl.training.preload, imrl.training.trainer as t
 env = imrl.make_env(imrl.tasks.Doors, 8)
+print(t.Trainer(imrl.Config(), env).update.compiled.native)  # with no compiler at all
+os.rename("broken", "g++")
 print(t.Trainer(imrl.Config(), env).update.compiled.native)
 t.Trainer(imrl.Config(compile=True), env)
 """
-    places = {"CXX": str(tmp_path / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    environ = os.environ | {"CXX": str(tmp_path / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | places, capture_output=True, text=True
+        [sys.executable, "-c", program], env=environ, cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout == "False\n" and "ImrlError: compiling needs a C++ compiler" in done.stderr
+    assert done.stdout == "False\n" * 2
+    assert "ImrlError: compiling needs a C++ compiler" in done.stderr

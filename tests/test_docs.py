@@ -36,12 +36,13 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def small(monkeypatch, short_frontier, short_play):
+def small(monkeypatch, brisk):
     """Whatever an example asks for, it trains for a few hundred frames and plays a few episodes."""
     train = imrl.train
 
     def briefly(**settings):
-        brief = {"frames": 256, "num_envs": 8, "steps": 16, "eval_episodes": 2, "final_episodes": 4}
+        brief = {"frames": 256, "num_envs": 16, "steps": 8, "epochs": 1}
+        brief |= {"eval_episodes": 2, "final_episodes": 4}
         return train(**settings | ({"frames": 512} if "resume" in settings else brief))
 
     monkeypatch.setattr(imrl, "train", briefly)
@@ -163,7 +164,7 @@ def test_the_reference_has_every_flag_and_public_name_as_the_code_does():
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_the_reference_has_every_metric(preset, tiny, short_frontier):
+def test_the_reference_has_every_metric(preset, tiny, brisk):
     run, reference = imrl.train(**tiny, preset=preset), REFERENCE.read_text()
     names = [*RunFolder(run.folder).read_rows()[-1], *run.summary]
     assert not [name for name in names if f"{name.rpartition('/')[2]}`" not in reference]

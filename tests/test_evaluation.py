@@ -147,7 +147,7 @@ def printed(folder, capsys):
     return run
 
 
-def test_the_flags_give_what_python_does(folder, printed):
+def test_the_flags_give_what_python_does(folder, printed, brisk, monkeypatch):
     for flags, options in [
         ("", {}),
         ("--price 0.5", {"price": 0.5}),
@@ -157,6 +157,7 @@ def test_the_flags_give_what_python_does(folder, printed):
         means = printed(flags)
         assert means == imrl.evaluate(folder, episodes=8, **options)
         assert ("price" in means) == bool(flags)
+    monkeypatch.setattr("imrl.training.evaluation.POINTS", 3)
     rows = printed("--frontier")["frontier"]
     assert rows == imrl.frontier(folder, episodes=8) and rows[0]["eq"] > rows[-1]["eq"] == 0
 

@@ -76,7 +76,7 @@ def test_a_failure_in_another_process_is_told(fault, message):
     env.close()
 
 
-def test_a_run_may_resume_on_more_processes(tiny, tmp_path):
+def test_a_run_may_resume_on_more_processes(tiny, tmp_path, brisk):
     settings, weights = tiny | {"env": "imrl.tasks:Tracking", "setup": "standard"}, []
     for count in (1, 2):
         out = tmp_path / str(count)

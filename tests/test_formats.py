@@ -61,7 +61,7 @@ def assert_acts_as_it_did(policy, critic, env, then):
 
 
 @pytest.mark.parametrize("name", [*RIGHT.split(), "codes"])
-def test_an_old_run_goes_on_from_networks_that_give_what_they_gave(name, copy, monkeypatch):
+def test_an_old_run_goes_on_from_networks_that_give_what_they_gave(name, copy, monkeypatch, brisk):
     folder, step = copy(name), Trainer.step
     old = imrl.load(folder, allow_import=True)
 
@@ -84,7 +84,7 @@ def test_an_old_run_goes_on_from_networks_that_give_what_they_gave(name, copy, m
 def test_an_old_run_evaluates_to_its_summary_and_is_left_as_it_is(name, copy, caplog):
     before = contents(folder := copy(name))
     run = imrl.load(folder, allow_import=True)
-    now = imrl.evaluate(run, episodes=400)
+    now = imrl.evaluate(run, imrl.make_env(run.env, 400, 0), episodes=400)
     for figure in ("return", "net_return", "paid", "eq"):
         scale = 1 if figure == "eq" else max(abs(run.summary["return"]), 1)
         assert now[figure] == pytest.approx(run.summary[figure], abs=0.15 * scale)
@@ -93,7 +93,9 @@ def test_an_old_run_evaluates_to_its_summary_and_is_left_as_it_is(name, copy, ca
 
 
 @pytest.mark.parametrize(("name", "cause"), MISREAD.items())
-def test_a_run_whose_task_was_misread_opens_with_one_line_that_says_so(name, cause, copy, caplog):
+def test_a_run_whose_task_was_misread_opens_with_one_line_that_says_so(
+    name, cause, copy, caplog, brisk
+):
     run = imrl.load(copy(name), allow_import=True)
     (line,) = (each for each in caplog.messages if "misread" in each)
     assert [each for each in MISREAD.values() if each in line] == [cause] and "\n" not in line
@@ -121,7 +123,7 @@ def test_old_weights_are_refused_to_a_price_that_would_misread_them(copy):
         imrl.load(copy("own"), setup=unchanged, allow_import=True)
 
 
-def test_an_old_run_whose_label_did_not_name_its_task_resumes_on_the_object(copy):
+def test_an_old_run_whose_label_did_not_name_its_task_resumes_on_the_object(copy, brisk):
     config = (folder := copy("categories")) / "config.json"
     settings = read_json(config)
     again = {"resume": folder, "env": old_tasks.categories, "frames": settings["frames"] + 256}
@@ -157,10 +159,12 @@ def test_a_kill_between_the_new_settings_and_the_new_weights_loses_nothing(copy,
     after = imrl.load(folder, allow_import=True)
     torch.testing.assert_close(after.policy.state_dict(), old.policy.state_dict())
     assert after.config.channel_cost == old.config.channel_cost > 0
+    monkeypatch.setattr("imrl.training.loop.Loop._conclude", lambda loop: {})
+    monkeypatch.setattr("imrl.training.loop.Loop._evaluation", lambda loop: {})
     assert imrl.train(resume=folder, allow_import=True).frames == 6400
 
 
-def test_an_old_sweep_goes_on_with_its_begun_and_its_unbegun_runs(tmp_path):
+def test_an_old_sweep_goes_on_with_its_begun_and_its_unbegun_runs(tmp_path, brisk):
     old = read_json(FIXTURES / "c623502" / "minigrid" / "config.json")
     given = "num_envs steps minibatch lr hidden message_size final_episodes".split()
     study = {name: old[name] for name in given} | {"envs": old["env"], "setups": "immarl"}

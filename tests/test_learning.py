@@ -11,8 +11,9 @@ import imrl
 from imrl import Keys, tasks
 from imrl.training.trainer import Trainer
 
-SHORT = {"num_envs": 128, "steps": 4, "minibatch": 512, "lr": 8e-3, "progress": False}
+SHORT = {"num_envs": 128, "steps": 16, "minibatch": 512, "lr": 8e-3, "progress": False}
 SHORT |= {"final_episodes": 2, "eval_episodes": 2}
+pytestmark = pytest.mark.usefixtures("short_frontier")
 
 
 def fit(env, policy, critic, batches, keys=None):
@@ -75,6 +76,7 @@ def test_a_policy_trained_on_the_compiled_engine_scores_the_same_on_minigrid(tmp
     run = imrl.train(
         env="MiniGrid-MemoryS7-v0",
         frames=150_000,
+        final_episodes=400,
         out=tmp_path,
         progress=False,
     )
@@ -110,7 +112,7 @@ def test_a_gate_that_always_bought_stops_when_the_price_passes_the_worth():
 def doors(tmp_path_factory):
     return imrl.train(
         env=tasks.Doors,
-        frames=150_000,
+        frames=120_000,
         **SHORT | {"lr": 3e-3},
         out=tmp_path_factory.mktemp("run"),
     )
@@ -136,7 +138,7 @@ def test_with_no_ceiling_the_price_is_higher_where_information_is_worth_more(doo
 
 
 def test_each_sensor_in_raw_units_is_bought_where_it_is_worth_its_price(tmp_path):
-    run = imrl.train(env=tasks.diagnosis, frames=100_000, **SHORT, out=tmp_path)
+    run = imrl.train(env=tasks.diagnosis, frames=80_000, **SHORT, out=tmp_path)
     means, prices = imrl.evaluate(run, greedy=True, episodes=3000), run.env.prices
     assert means["net_return"] > 0.9 * tasks.Diagnosis.best(prices)  # guessing nets 0.55 of it
     assert means["pulse/inquiries"] < 0.3 and 0.2 < means["scan/inquiries"] < 0.55

@@ -11,7 +11,7 @@ from imrl import ImrlError
 from imrl.training.environments import evaluation_env
 from imrl.training.folder import RunFolder, read_json
 
-pytestmark = pytest.mark.usefixtures("short_frontier")
+pytestmark = pytest.mark.usefixtures("brisk")
 
 
 def cartpole(seen=slice(0, None, 2)):

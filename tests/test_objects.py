@@ -13,7 +13,7 @@ import imrl
 from imrl import ImrlError, tasks
 from imrl.modules.base import find
 
-pytestmark = pytest.mark.usefixtures("short_frontier")
+pytestmark = pytest.mark.usefixtures("brisk")
 
 
 def coin(config, env, rate):

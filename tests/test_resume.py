@@ -22,7 +22,7 @@ from imrl.training.folder import RunFolder
 from imrl.training.signals import Stop
 from imrl.training.trainer import Trainer
 
-pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
+pytestmark = pytest.mark.usefixtures("brisk")
 
 
 def outcome(folder):
@@ -100,8 +100,8 @@ def test_a_run_on_minigrid_itself_resumes(stopped):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded PyTorch")
 def test_twenty_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tmp_path):
-    settings = tiny | {"frames": 128 * 128, "log_every": 128, "eval_every": 4096}
-    settings |= {"num_envs": 32, "steps": 4, "minibatch": 128}
+    settings = tiny | {"frames": 80 * 128, "log_every": 128, "eval_every": 4096}
+    settings |= {"num_envs": 64, "steps": 2, "minibatch": 128}
     whole = imrl.train(**settings, out=tmp_path / "whole", progress=False)
     folder, rng = RunFolder(tmp_path / "killed"), random.Random(0)
     folder.write_config(whole.config)
@@ -114,7 +114,7 @@ def test_twenty_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tm
         process.start()
         while len(folder.read_rows()) <= logged and process.is_alive():
             time.sleep(0.001)
-        time.sleep(rng.uniform(0, 4 * batch_time))
+        time.sleep(rng.uniform(0, 2.5 * batch_time))
         os.kill(process.pid, rng.choice([signal.SIGKILL] * 3 + [signal.SIGTERM]))
         process.join()
         assert process.exitcode != 0

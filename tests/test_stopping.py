@@ -26,7 +26,7 @@ from imrl.training import loop
 from imrl.training.folder import RunFolder, read_json
 from imrl.training.trainer import Trainer
 
-pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
+pytestmark = pytest.mark.usefixtures("brisk")
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def test_the_log_and_the_summary_of_a_run_at_a_fixed_price_charge_it_and_the_fee
     assert run.summary["paid"] == pytest.approx(3 / 1024 * run.summary["inquiries"])
 
 
-def test_a_price_ceiling_holds_and_the_log_tells_how_often(tiny, tmp_path):
+def test_a_price_ceiling_holds_and_the_log_tells_how_often(tiny, tmp_path, brisk):
     rows, settings = [], tiny | {"price_ceiling": 1e-3, "price_scale": 1.0, "free_frames": 0}
     imrl.train(**settings, out=tmp_path, callback=rows.append)
     assert rows[-1]["train/price"] == pytest.approx(1e-3) and rows[-1]["train/at_ceiling"] == 1
@@ -60,7 +60,7 @@ def test_the_scales_follow_the_runs_discount(tiny, tmp_path):
     "settings",
     [{}, {"preset": "paper"}, {"env": "MiniGrid-DoorKey-5x5-v0", "critic_input": "observation"}],
 )
-def test_a_loaded_run_acts_as_the_trained_one(tiny, tmp_path, settings):
+def test_a_loaded_run_acts_as_the_trained_one(tiny, tmp_path, settings, brisk):
     run = imrl.train(Config(**tiny | settings, out=tmp_path))
     loaded = imrl.load(tmp_path)
     torch.testing.assert_close(loaded.policy.state_dict(), run.policy.state_dict())
@@ -68,13 +68,13 @@ def test_a_loaded_run_acts_as_the_trained_one(tiny, tmp_path, settings):
     assert imrl.evaluate(tmp_path, episodes=5) == imrl.evaluate(run, episodes=5)
 
 
-def test_training_leaves_pytorchs_stream_and_threads_alone(tiny, tmp_path):
+def test_training_leaves_pytorchs_stream_and_threads_alone(tiny, tmp_path, brisk):
     before = torch.get_rng_state()
     imrl.evaluate(imrl.train(**tiny | {"frames": 1}, threads=2, out=tmp_path), episodes=2)
     assert torch.equal(torch.get_rng_state(), before) and torch.get_num_threads() == 1
 
 
-def test_evaluating_more_often_does_not_change_what_is_learned(tiny, tmp_path):
+def test_evaluating_more_often_does_not_change_what_is_learned(tiny, tmp_path, brisk):
     runs = [
         imrl.train(**tiny | {"eval_every": every}, out=tmp_path / str(every))
         for every in (128, 9999)
@@ -130,13 +130,13 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(
     assert not (tmp_path / "summary.json").exists()
 
 
-def test_a_huge_learning_rate_leaves_weights_that_work(tiny, tmp_path):
+def test_a_huge_learning_rate_leaves_weights_that_work(tiny, tmp_path, brisk):
     with pytest.raises(NonFiniteLoss):
         imrl.train(**tiny, lr=1e30, out=tmp_path)
     assert all(each.abs().max() < 100 for each in imrl.load(tmp_path).policy.parameters())
 
 
-def test_runs_without_a_folder_get_a_new_one_each(tiny, tmp_path, monkeypatch):
+def test_runs_without_a_folder_get_a_new_one_each(tiny, tmp_path, monkeypatch, brisk):
     monkeypatch.chdir(tmp_path)
     first, second = (imrl.train(**tiny | {"frames": 1}).folder for _ in range(2))
     assert first != second and first.parent.name == "runs"

@@ -15,7 +15,7 @@ import imrl
 from imrl.training import tracking
 from imrl.training.folder import RunFolder
 
-pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
+pytestmark = pytest.mark.usefixtures("brisk")
 
 
 @pytest.fixture(autouse=True)
@@ -111,6 +111,7 @@ def test_pictures_go_to_the_runs_own_id_and_only_when_asked(tiny, tmp_path):
     assert of_type(records, "run")[0]["run_id"] == RunFolder(run.folder).read_config()[1]
     assert of_type(records, "run")[0]["resume"]
     assert all(name in json.dumps(history(records)) for name in ("watch/episodes", "watch/map"))
+    assert of_type(records, "history")[0]["item"]["_step"] > run.frames  # or a sync drops them
     assert {path.suffix for path in run.folder.glob("wandb/*/files/media/**/*.*")} == {
         ".gif",
         ".png",

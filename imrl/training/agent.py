@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictSequential
@@ -80,7 +81,11 @@ class Agent:
         self._memory: Entries = {}
 
     def act(
-        self, observation: Any, read: Read | Mapping[str, Read] | None = None, mask: Any = None
+        self,
+        observation: Any,
+        read: Read | Mapping[str, Read] | None = None,
+        mask: Any = None,
+        active: Any = None,
     ) -> Any:
         """The action for `env.step`. If it raises an error, the agent is as it was before.
 
@@ -91,6 +96,8 @@ class Agent:
                 explorers it is a dict by name, and the learner decides on all before it reads any.
             mask: true for each legal action, if the task has a mask. By default, the entry
                 `"action_mask"` of a dict `observation`.
+            active: for a team, true for each learner that still plays. The others buy nothing, so
+                their rows may hold any valid observation and mask.
         """
         readers, entries = self._readers(read), self._seen(observation)
         if mask is None and self._masked and isinstance(observation, Mapping):
@@ -103,9 +110,12 @@ class Agent:
             )
         if self._masked:
             entries |= self._converted(self._keys.mask, mask)
+        if active is not None and np.shape(active) != self._env.learners:
+            raise ImrlError(f"active must be true or false for each learner, not {active!r}.")
         entries |= self._decide(entries)
         for name, keys in self._sold.items():
-            if entries[keys.inquiry].numpy().any():
+            bought = entries[keys.inquiry].numpy()
+            if (bought if active is None else bought[0, ..., 0] * active).any():
                 entries |= self._converted(self._view(keys), readers[name]())
         entries |= self._finish(entries)
         action = self._env.to_gymnasium(entries[self._keys.action])

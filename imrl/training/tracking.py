@@ -87,7 +87,7 @@ class Tracker:
         with nullcontext() if self.borrowed else _staging_in(self.folder / "wandb"):
             self._send(plots, None)
 
-    def log_pictures(self, *files: Path) -> None:
+    def log_pictures(self, frames: int, *files: Path) -> None:
         def media() -> dict[str, Any]:
             from wandb import Image, Video
 
@@ -98,7 +98,8 @@ class Tracker:
                 for file in files
             }
 
-        self._send(media, None)
+        # Offline, steps would start again at 0. A summary and a frontier follow the last row.
+        self._send(media, frames + 3 if self.mode == "offline" else None)
 
     def _send(self, values: Callable[[], dict[str, Any]], step: int | None) -> None:
         if self.mode == "disabled":

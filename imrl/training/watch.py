@@ -61,7 +61,7 @@ class Pictures:
             figure.savefig(paths[-1])
         if wandb:
             tracker = Tracker(config, RunFolder(self.run.folder).read_config()[1], self.run.folder)
-            tracker.log_pictures(*paths)
+            tracker.log_pictures(self.run.frames, *paths)
             tracker.finish(failed=False)
         return folder
 
