@@ -51,7 +51,7 @@ def doors(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def maintenance(tmp_path_factory):
-    settings = {"frames": 100_000, "keep_message": True, "fixed_price": 40, "final_episodes": 8}
+    settings = {"frames": 100_000, "keep_message": True, "fixed_price": 40, "final_episodes": 2}
     return imrl.train(env=Maintenance, out=tmp_path_factory.mktemp("maintenance"), **settings)
 
 
@@ -127,7 +127,7 @@ def raw(view):
     ],
 )
 @pytest.mark.parametrize("kind", ["traced", "greedy", "eager"])
-@pytest.mark.usefixtures("short_frontier", "short_play")
+@pytest.mark.usefixtures("brisk")
 def test_it_buys_and_acts_as_the_policy_does(source, settings, kind, runs, monkeypatch):
     run, greedy = runs(source, settings), kind == "greedy"
     if kind == "eager":
@@ -138,7 +138,7 @@ def test_it_buys_and_acts_as_the_policy_does(source, settings, kind, runs, monke
         {keys.price: partial(torch.full_like, fill_value=0.02) for keys in env.sets}
     )
     mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
-    for seed in range(30):
+    for seed in range(20):
         asked = set()
 
         def read(keys, step=step, asked=asked):

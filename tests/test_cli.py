@@ -69,7 +69,6 @@ def test_train_then_eval_prints_json_alone_and_progress_on_stderr(capsys, tmp_pa
         ("eval run --price a=1 2", "--price takes one number"),
         ("eval nothing", "holds no run"),
         ("sweep --seeds 2", "needs a folder"),
-        ("sweep --out study --envs MiniGrid-Nope-v0", "unknown environment"),
         ("sweep --out study --shard 2/2", "0 <= I < N"),
         ("sweep --out study --seeds 1000000000", "the limit is"),
         ("sweep --out study --setups immarl immarl", "given twice"),

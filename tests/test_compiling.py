@@ -43,7 +43,7 @@ def traced_only(monkeypatch):
         ("MiniGrid-MemoryS7-v0", {"preset": "paper"}),
         (tasks.Tracking, {"keep_message": True}),
         (tasks.diagnosis, {"steps": 2, "minibatch": 8}),
-        (own_tasks.relay_team, {"share_parameters": False}),
+        (imrl.Task(lambda: own_tasks.relay(2), group="agent"), {"share_parameters": False}),
         (own_tasks.cartpole, {"recurrent": True, "setup": "random", "steps": 2, "minibatch": 8}),
     ],
 )

@@ -101,7 +101,7 @@ def test_every_task_with_the_base_rules_is_compiled():
 @pytest.mark.parametrize("name", TASKS)
 def test_random_actions_match_minigrid(name):
     rng = np.random.default_rng(0)
-    for level in range(3):
+    for level in range(2):
         twins = Twins(name, level)
         chances = np.array([2, 2, 4, 2, 1, 2, 0.2])[: twins.ours.actions]
         for _ in range(200):

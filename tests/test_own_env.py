@@ -29,7 +29,7 @@ from imrl.config import env_name
 from imrl.modules.base import find
 
 pytestmark = pytest.mark.usefixtures("short_frontier")
-SHORT = {"num_envs": 32, "steps": 16, "minibatch": 512, "lr": 8e-3, "frames": 20_480}
+SHORT = {"num_envs": 64, "steps": 8, "minibatch": 512, "lr": 8e-3, "frames": 20_480}
 SHORT |= {"final_episodes": 200, "progress": False}
 TINY = SHORT | {"frames": 1024, "final_episodes": 4, "checkpoint_every": 512}
 WHOLE = {"observation": lambda x: x, "state": lambda x: x}
@@ -194,9 +194,8 @@ def test_a_sensor_is_bought_only_while_it_is_worth_its_price():
     )
     assert (cheap.summary["eq"], dear.summary["eq"]) == (1, 0) and cheap.summary["return"] > 2.9
     assert not any(isinstance(each, imrl.ExplorerMessage) for each in cheap.policy.modules())
-    assert (
-        imrl.train(env=own_tasks.sensor, **SHORT | {"frames": 10_240}).summary["paid"] > 0
-    )  # at a learned price
+    learned = imrl.train(env=own_tasks.sensor, **SHORT | {"frames": 10_240})
+    assert learned.summary["paid"] > 0
 
 
 def test_the_learner_gets_its_own_view_and_nothing_else():
@@ -267,7 +266,7 @@ def test_an_unfit_environment_names_its_cause(source, cause):
 def test_a_failing_environment_stops_the_run_and_keeps_its_checkpoint(harm, cause, tmp_path):
     def failing():
         calls = iter(range(10**9))
-        return TransformReward(Coin(), lambda reward: harm() if next(calls) == 300 else reward)
+        return TransformReward(Coin(), lambda reward: harm() if next(calls) == 150 else reward)
 
     with pytest.raises(ImrlError, match=cause):
         imrl.train(

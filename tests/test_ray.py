@@ -76,10 +76,11 @@ def command(address, out, **settings):
 @pytest.mark.skipif(
     not Path("/proc/self/cwd").exists(), reason="needs a path that differs by process"
 )
-def test_storage_that_is_not_shared_is_refused_before_any_run(cluster, tmp_path):
-    unshared = command(cluster[0], "/proc/self/cwd/study", frames=1)
-    done = subprocess.run(unshared, env=WITH_TOKEN, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and "storage that all nodes share" in done.stderr
+def test_storage_that_is_not_shared_is_refused_before_any_run(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", WITH_TOKEN["RAY_AUTH_TOKEN"])
+    with pytest.raises(imrl.ImrlError, match="storage that all nodes share"):
+        imrl.sweep(out="/proc/self/cwd/study", ray_address=cluster[0])
     assert not list(tmp_path.rglob("checkpoint.pt"))
 
 

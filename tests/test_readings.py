@@ -86,7 +86,8 @@ class Normalised(NormalizeReward):
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_running_averages_are_refused_in_a_subclass_and_in_other_processes():
     def batch(num_envs):
-        return gymnasium.vector.AsyncVectorEnv([lambda: NormalizeReward(Plain())] * num_envs)
+        makers = [lambda: NormalizeReward(Plain())] * num_envs
+        return gymnasium.vector.AsyncVectorEnv(makers, context="fork")
 
     for source in (lambda: Normalised(Plain()), batch):
         with pytest.raises(imrl.ImrlError, match="NormalizeReward would start anew"):

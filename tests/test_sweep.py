@@ -86,6 +86,7 @@ def test_a_toml_file_is_read_however_it_was_saved(tmp_path, encoding, newline):
         ('seeds = "many"', "seed cannot be 'many'"),
         ("envs = []", "envs needs at least one"),
         ("gamma = [0.9, 7]", "gamma cannot be 7"),
+        ('envs = "MiniGrid-Nope-v0"', "unknown environment"),
         ("workers = 2", "unknown key 'workers'"),
         ("lr = 0,1", "not valid TOML"),
     ],
