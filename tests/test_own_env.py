@@ -266,12 +266,12 @@ def test_an_unfit_environment_names_its_cause(source, cause):
 def test_a_failing_environment_stops_the_run_and_keeps_its_checkpoint(harm, cause, tmp_path):
     def failing():
         calls = iter(range(10**9))
-        return TransformReward(Coin(), lambda reward: harm() if next(calls) == 150 else reward)
+        return TransformReward(Coin(), lambda reward: harm() if next(calls) == 300 else reward)
 
     with pytest.raises(ImrlError, match=cause):
         imrl.train(
             env=failing,
-            **SHORT | {"frames": 12_288},
+            **SHORT | {"frames": 12_288, "num_envs": 32, "steps": 16},
             setup="complete",
             checkpoint_every=1024,
             out=tmp_path,
