@@ -39,6 +39,7 @@ def per_episode(totals: Tensor) -> dict[str, Tensor]:
         "net_return": task_return - paid,
         "paid": paid,
         "inquiries": inquiries,
+        "steps": steps,
         "eq": equilibrium_quotient(inquiries, steps),
         "voi": voi,
         "voi_defined": (~voi.isnan()).double(),

@@ -2,6 +2,9 @@
 
 import dataclasses
 import logging
+import pickle
+from concurrent.futures import ThreadPoolExecutor, wait
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -232,6 +235,31 @@ def test_it_leaves_the_policy_the_generators_and_the_modes_alone(doors):
     assert all(torch.equal(each, weights[name]) for name, each in doors.policy.state_dict().items())
     assert all(each.requires_grad for each in doors.policy.parameters())
     assert torch.is_grad_enabled() and not imrl.executing()
+
+
+@pytest.mark.parametrize("copy", [deepcopy, lambda agent: pickle.loads(pickle.dumps(agent))])
+def test_a_copy_goes_on_from_the_same_memory_and_has_its_own(runs, copy):
+    agent = Agent(runs(Tracking, {"keep_message": True}), price=1e-9, greedy=True)
+    blank = agent.worth(0)
+    agent.act(0, lambda: 2.0)
+    twin = copy(agent)
+    assert twin.worth(0) == agent.worth(0) != blank and twin.price == 1e-9
+    assert twin.act(0, lambda: -1.0) == agent.act(0, lambda: -1.0)
+    twin.reset()
+    assert twin.worth(0) == blank != agent.worth(0)
+
+
+def test_threads_make_and_use_agents_without_disturbing_each_other(doors):
+    def worths(_):
+        agent = Agent(doors, greedy=True)
+        return [agent.worth(at) for at in range(5)]
+
+    with ThreadPoolExecutor(2) as pool:
+        futures, drawn = [pool.submit(worths, at) for at in range(2)], []
+        while wait(futures, 0.001).not_done:
+            drawn.append(np.random.random())
+    assert futures[0].result() == futures[1].result() and not imrl.executing()
+    assert len(set(drawn)) == len(drawn) > 10
 
 
 def test_the_default_price_is_the_runs_own(doors, maintenance, brief):

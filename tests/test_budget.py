@@ -117,6 +117,13 @@ def test_a_runs_budget_lowers_no_listed_price_and_a_callback_does_not_skip_it(tm
     assert tight.frames == 512 and tight.summary["eq"] <= 0.1 and tight.summary["price"] > 1e-6
 
 
+def test_a_budget_that_a_free_sensor_breaks_names_it(brisk):
+    sensors = {"swab": imrl.Sensor("swab", 0), "scan": imrl.Sensor("scan", 40)}
+    env = imrl.make_env(imrl.Task(imrl.tasks.Diagnosis, sensors=sensors), 8)
+    with pytest.raises(ImrlError, match=r"\['swab'\] would stay free"):
+        imrl.evaluate(imrl.make_policy(Config(), env), env, budget=0.5, episodes=8)
+
+
 def test_a_sensors_reading_is_kept_with_its_age():
     env = imrl.make_env(imrl.tasks.diagnosis, 2)
     kept = {("next", f"{name}_message_kept") for name in env.prices}

@@ -94,7 +94,7 @@ def test_a_log_row_matches_a_worked_example_wherever_batches_are_cut(cut):
     for part in (batch[:, :cut], batch[:, cut:]):
         log.add(both(part.clone()))
     expected = {"return": 0.7, "net_return": 0.5, "paid": 0.2, "inquiries": 1, "eq": 0.25}
-    expected |= {"voi": math.log(2), "voi_defined": 0.5, "episodes": 2}
+    expected |= {"voi": math.log(2), "voi_defined": 0.5, "episodes": 2, "steps": 3}
     assert log.row() == pytest.approx(
         expected | {"price": 0.2, "price_bought": 0.2, "at_ceiling": 0.5}
     )

@@ -54,6 +54,20 @@ def test_each_kind_has_its_own_cost():
     )
 
 
+def test_in_training_a_price_of_zero_pulls_no_harder_than_the_lowest_that_the_gate_tells_apart():
+    spread = imrl.PriceSpread(free_frames=0)
+    policy = TensorDictSequential(imrl.FixedPrice(0), spread)
+    env = imrl.make_env(own_tasks.Coin, 60, 0).carry(policy)
+    acting = TensorDictSequential(policy, imrl.RandomGate(1), env.rand_action)
+    imrl.advance_schedules(policy, 1, env.rollout(3, acting))
+    step = policy(env.reset())
+    trained = step["price_pull"][step["price_kind"] == OWN]
+    with imrl.execution_mode():
+        policy[0].price = spread.ranges[0][0]
+        lowest = policy(env.reset())["price_pull"][0]
+    torch.testing.assert_close(trained, lowest.expand_as(trained))
+
+
 def test_demand_falls_with_price_before_anything_is_learned():
     policy, step = offered()
     ranged = step[step["price_kind"][:, 0] == RANGED]

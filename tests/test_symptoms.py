@@ -12,7 +12,7 @@ CHANCE = Returns(mean=0.5, deviation=0.5, episodes=500)
 
 
 def point(earned, eq):
-    return {"return": earned, "eq": eq, "inquiries": eq}
+    return {"return": earned, "eq": eq, "inquiries": eq, "paid": eq}
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +54,7 @@ def test_each_symptom_gets_one_line_that_names_the_page(run, figures, words):
         (1.0, 1.0, SELLS, None, 0.2),  # every message is worth its price
         (0.7, 0.0, [point(0.7, 1.0), point(0.7, 0.0)]),  # none is worth anything
         (0.95, 0.5, SELLS, 1.0),
+        (1.0, 2.0, [point(1.0, 2.0), point(0.9, 1.0) | {"paid": 0}]),  # one sensor is free
     ],
 )
 def test_sound_figures_get_no_line(run, figures):

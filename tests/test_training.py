@@ -18,6 +18,7 @@ from imrl.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("short_frontier")
 SUMMARY = {"return", "net_return", "paid", "inquiries", "eq", "voi", "voi_defined", "episodes"}
+SUMMARY |= {"steps"}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def blank_env(description: dict[str, Any], num_envs: int | None = None) -> TaskE
 
     Networks can be built on it, and it converts to and from Gymnasium's types. It cannot be played.
     """
-    engine = _BlankEngine(description, num_envs or description["num_envs"])
+    engine = BlankEngine(description, num_envs or description["num_envs"])
     task = Task(
         _refuse,
         sensors={name: Sensor(name, each) for name, each in description["prices"].items()} or None,
@@ -50,7 +50,9 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-class _BlankEngine(Engine):
+class BlankEngine(Engine):
+    """Has an environment's shapes, and refuses to play."""
+
     restart = step = look = restore = _refuse
 
     def __init__(self, description: dict[str, Any], count: int) -> None:

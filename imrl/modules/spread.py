@@ -119,10 +119,13 @@ class PriceSpread(MosaicModule):
                 tensordict.set(keys.price, price)
             if (fee := tensordict.get(keys.fee, None)) is not None:
                 tensordict.set(keys.fee, fee * own)
-        for keys, (low, high) in zip(self.sets, self.trained.T, strict=True):
+        for keys, (low, high), top in zip(self.sets, self.trained.T, self.top, strict=True):
             logarithm = cost_of(tensordict, keys).clamp(min=1e-30).log() - self.middle
             known = logarithm.clamp(low, high)
-            known = known.where(kind != FREE, low - 1) if training else known
+            if training:
+                known = known.where(kind != FREE, low - 1)
+                # A gate would learn to cancel the huge pull of a price of 0, and shut near it.
+                logarithm = logarithm.clamp(min=top - 2 * WIDTH)
             # A gate may still be sure at the top of its range. An explorer must not profit by it.
             wall = (WALL * (logarithm - high).clamp(0, 10)).expm1()
             tensordict.set(keys.level, known / PER_LEVEL).set(keys.kind, kind)

@@ -1,5 +1,6 @@
 """A trained learner in a loop of your own, which reads a sensor only when it buys."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -12,11 +13,10 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from imrl.envs import blank_env
+from imrl.envs.blank import BlankEngine, blank_env
 from imrl.errors import ImrlError
 from imrl.keys import Keys, path_of, upcoming
 from imrl.modules import execution_mode
-from imrl.seeding import forked_rngs
 from imrl.training.evaluation import Price
 from imrl.training.pricing import prices_for
 from imrl.training.run import Run
@@ -25,6 +25,8 @@ from imrl.training.tracing import Entries, Step, is_traceable, traced
 from imrl.training.worth import Chain, halves, reads, worths
 
 Read = Callable[[], Any]
+
+_ALONE = threading.RLock()  # a trace and TorchRL's exploration type each hold for the whole process
 
 
 class Agent:
@@ -41,6 +43,8 @@ class Agent:
         greedy: take the likeliest action, in place of a sampled one.
     """
 
+    _memory: Entries
+
     def __init__(
         self,
         run: Run,
@@ -48,17 +52,31 @@ class Agent:
         budget: float | None = None,
         greedy: bool = False,
     ) -> None:
-        policy = deepcopy(run.policy).cpu().requires_grad_(False)
-        self._env = env = blank_env(run.env.describe(), 1).carry(policy)
-        self._keys, self._greedy = env.sets[0], greedy
+        playable = not isinstance(run.env.engine, BlankEngine)
+        with _ALONE:
+            prices = prices_for(run, price, budget, greedy=greedy, playable=playable)
+            policy = deepcopy(run.policy).cpu().requires_grad_(False)
+            self._build(policy, run.env.describe(), prices, greedy)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A trace cannot be pickled, nor shared, so a copy makes its own."""
+        return self._stage.policy, self._env.describe(), self._prices, self._greedy, self._memory
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        with _ALONE:
+            self._build(*state[:-1])
+        self._memory = state[-1]
+
+    def _build(
+        self, policy: Any, description: dict[str, Any], prices: dict[str, float], greedy: bool
+    ) -> None:
+        self._env = env = blank_env(description, 1).carry(policy)
+        self._keys, self._greedy, self._prices = env.sets[0], greedy, prices
         self._stage = Stage(None, policy, env, env.sets, episodes=1, seed=0, paired=False)
         before, after = halves(policy, env.sets)
         sold = {keys.inquiry for keys in env.sets} & {*policy.out_keys}
         self._sold = {keys.explorer: keys for keys in env.sets if keys.inquiry in sold}
         self._refuse_peeking(before, after)
-        playable = not isinstance(run.env.engine, type(env.engine))
-        self._prices = prices_for(run, price, budget, greedy=greedy, playable=playable)
-
         self._blank = dict(env.observation_spec.zero().items(True, True))
         for key in self._blank.keys() & {self._keys.mask, self._keys.active}:
             self._blank[key] = torch.ones_like(self._blank[key])
@@ -78,7 +96,7 @@ class Agent:
 
     def reset(self) -> None:
         """Forget the episode so far. Call it whenever the environment is reset."""
-        self._memory: Entries = {}
+        self._memory = {}
 
     def act(
         self,
@@ -203,7 +221,7 @@ class Agent:
     @contextmanager
     def _playing(self) -> Iterator[None]:
         mode = ExplorationType.DETERMINISTIC if self._greedy else ExplorationType.RANDOM
-        with torch.no_grad(), execution_mode(), set_exploration_type(mode):
+        with _ALONE, torch.no_grad(), execution_mode(), set_exploration_type(mode):
             yield
 
     def _step(self, chain: Chain) -> Step:
@@ -218,7 +236,7 @@ class Agent:
         return step
 
     def _trace(self, after: Chain) -> None:
-        with forked_rngs():
+        with torch.random.fork_rng([]):
             decided = self._decide(self._blank)
             needed = [keys.inquiry for keys in self._sold.values()]
             needed += [key for each in after for key in each.in_keys]

@@ -175,9 +175,10 @@ class Demand:
         if episodes > ROUGH_EPISODES and found < math.inf:
             found = _lowest(partial(fits, episodes), found, 0.04, *limits)
         if found == math.inf:
-            raise ImrlError(
-                f"no price keeps a budget of {budget:g}: this gate does not answer to price."
-            )
+            free = [name for name, price in self.along(1).items() if not price]
+            cause = "this gate does not answer to price"
+            cause = f"it scales the listed prices, so {free} would stay free" if free else cause
+            raise ImrlError(f"no price keeps a budget of {budget:g}: {cause}.")
         if eq(episodes, found) < SPENT * budget:  # demand is steep here
             found = _lowest(partial(fits, episodes), found, 0.02, *limits, 0.001)
         return self.along(least if found == limits[0] else math.exp(found))

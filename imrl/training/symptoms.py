@@ -67,7 +67,7 @@ def _overpaying(run: Run, summary: Row) -> str | None:
     frontier = summary.get("frontier")
     if not frontier or summary["eq"] < ALWAYS or not find(run.policy, InquiryGate):
         return None
-    if frontier[-1]["eq"] >= ALWAYS:
+    if frontier[-1]["eq"] >= ALWAYS and frontier[-1]["paid"]:  # a sensor may be free
         return "The learner always asks, at every price"
     if (
         summary["paid"]

@@ -1,6 +1,7 @@
 """What a learner decides before it has bought anything, and the most that it would pay."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from imrl.modules.base import leaves
 from imrl.seeding import forked_rngs
 from imrl.training.players import Player
 from imrl.training.stage import Stage
+from imrl.training.tracing import is_traceable
 
 FARTHEST = 40.0  # log price, either way from 0
 HALVINGS = 16  # which find a worth to 0.1%
@@ -65,7 +67,8 @@ def worths(stage: Stage, step: TensorDictBase) -> dict[str, Tensor]:
     if not (priced := [keys for keys in stage.sets if _weighs_price(before, keys)]):
         return {}
     decide = replace(stage, policy=TensorDictSequential(*before)).player({})
-    with forked_rngs():  # a gate of the user's own may draw
+    # A gate of the user's own may draw. Otherwise a fork would only rewind other threads' draws.
+    with nullcontext() if is_traceable(stage.policy) else forked_rngs():
         return {keys.explorer: _shutting_price(decide, step, keys) for keys in priced}
 
 
