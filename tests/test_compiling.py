@@ -10,6 +10,7 @@ import own_tasks
 import pytest
 import torch
 from tensordict import TensorDict
+from torch._inductor import exc
 
 import imrl
 from imrl import compiling, tasks
@@ -222,6 +223,26 @@ def test_a_compiled_run_learns_and_resumes_exactly(tmp_path):
 def test_a_run_is_compiled_by_default_if_it_is_long_beside_the_wait(settings, native):
     config = imrl.Config(**settings)
     assert Trainer(config, imrl.make_env(tasks.Doors, 8)).update.native is native
+
+
+def test_what_a_stopped_linker_left_is_built_anew(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (tmp_path / "ab").mkdir()
+    files = {"empty": b"", "headless": bytes(64) + b"code", "whole": b"\x7fELF", "under way": b""}
+    for name, content in files.items():
+        (library := tmp_path / "ab" / f"{name}.so").write_bytes(content)
+        os.utime(library, None if name == "under way" else (0, 0))
+    compiling.has_compiler()
+    assert {each.stem for each in tmp_path.glob("ab/*.so")} == {"whole", "under way"}
+
+
+def test_a_failed_build_names_its_cause_and_the_cache_in_a_line(monkeypatch):
+    output = "warning: unused\n" * 100 + "fatal error: No space left on device\nterminated."
+    failure = exc.InductorError(exc.CppCompileError(["g++"], output), None)
+    monkeypatch.setattr(native, "native", mock.Mock(side_effect=failure))
+    given = TensorDict(x=torch.zeros(1))
+    with pytest.raises(imrl.ImrlError, match=r"^.*TORCHINDUCTOR_CACHE_DIR.{,99}No space.*$"):
+        compiling.Compiled(lambda step: {"y": step["x"] + 1}, list).on(given, dict(given.items()))()
 
 
 def test_with_no_working_compiler_the_default_is_traced_and_asking_is_an_error(tmp_path):

@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 import runpy
+import shlex
 import shutil
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from test_resume import contents, outcome
 
 import imrl
 from imrl import ImrlError
+from imrl.cli import main
 from imrl.errors import Interrupted
 from imrl.training import loop
 from imrl.training.folder import RunFolder, read_json
@@ -53,6 +55,13 @@ def test_several_signals_lose_nothing(rarely_saved, names):
     with pytest.raises(Interrupted, match="saved at frame 384") as stop:
         imrl.train(**rarely_saved, callback=at(384, lambda: [*map(signal.raise_signal, numbers)]))
     assert stop.value.signal == numbers[0] and imrl.load(rarely_saved["out"]).frames == 384
+
+
+def test_the_command_that_a_stopped_run_offers_takes_it_on(rarely_saved):
+    stop = at(128, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted) as stopped:
+        imrl.train(**rarely_saved | {"env": "imrl.tasks:Doors"}, callback=stop)
+    assert main(shlex.split(str(stopped.value).partition("Go on with: imrl ")[2])) == 0
 
 
 def test_a_run_under_nohup_outlives_its_terminal(rarely_saved):

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -165,6 +166,21 @@ def test_a_signal_to_the_whole_sweep_checkpoints_its_runs(study, number):
         saved = imrl.load(folder.path, allow_import=True)
         assert saved.frames == folder.read_rows()[-1]["frames"]
         assert b"Traceback" not in process.communicate(timeout=30)[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads a process's libraries")
+def test_ctrl_c_while_the_workers_import_prints_no_traceback(study):
+    command = [sys.executable, "-m", "imrl", "sweep", *flags(study)]
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with psutil.Popen(
+        command, start_new_session=True, stderr=subprocess.PIPE, preexec_fn=heeding
+    ) as process:
+        while process.poll() is None and not any(
+            "libtorch" in each.path for child in process.children() for each in child.memory_maps()
+        ):
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.communicate(timeout=30)[1].strip() == b"stopped."
 
 
 def test_a_signal_while_a_worker_starts_leaves_none_running(study, monkeypatch):

@@ -5,6 +5,7 @@ fraction of Dynamo's time to start and to call. In return, whatever it reads tha
 is fixed at the first call.
 """
 
-from imrl.compiling.graphs import Compile, Compiled, has_compiler
+from imrl.compiling.graphs import Compile, Compiled
+from imrl.compiling.toolchain import has_compiler
 
 __all__ = ["Compile", "Compiled", "has_compiler"]

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from imrl.compiling.scans import Scans, lifted_scans
 from imrl.compiling.scripted import scripted
+from imrl.compiling.toolchain import building, has_compiler
 from imrl.errors import ImrlError
 from imrl.seeding import forked_rngs
 
@@ -24,17 +25,6 @@ class _Graph(NamedTuple):
     state: list[Tensor]
     names: list[Any]  # of the outputs
     scans: Scans
-
-
-def has_compiler() -> bool:
-    """Whether Inductor can build C++ here. It keeps the trial's result with its graphs."""
-    from torch._inductor import codecache, exc
-
-    try:
-        codecache.CppCodeCache.load("#include <omp.h>\n#include <Python.h>\n")
-    except (exc.InvalidCxxCompiler, exc.CppCompileError, OSError):
-        return False
-    return True
 
 
 class Compiled:
@@ -124,7 +114,8 @@ class Compiled:
             if self.native:
                 from imrl.compiling.native import native  # half a second, and 60 MB
 
-                run = native(traced, constants + held + inputs + scans(held + inputs))
+                with building():
+                    run = native(traced, constants + held + inputs + scans(held + inputs))
             else:
                 run = scripted(traced)
         return _Graph(lambda given: run(constants + given), held, names, scans)

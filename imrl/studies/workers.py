@@ -55,7 +55,7 @@ def _last_words(config: Config) -> str:
 def _start(function: Callable[[Any], Any], argument: Any) -> tuple[Any, Any]:
     """A process that makes this call, and the pipe that gets its result or its refusal."""
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    context.set_forkserver_preload([PRELOAD, "wandb"])
+    context.set_forkserver_preload(["imrl.studies.forks"])
     inbox, outbox = context.Pipe(duplex=False)
     with outbox:
         arguments = function, argument, dict(os.environ), outbox
@@ -96,7 +96,8 @@ def in_a_worker(function: Callable[[Any], Any], argument: Any) -> Any:
         process.join()
         answer = ImrlError(
             f"the process that tried the study ended with status {process.exitcode}. A task may "
-            'have crashed it, or a script called sweep outside `if __name__ == "__main__":`.'
+            "have crashed it. A script must be a file, and call sweep under "
+            '`if __name__ == "__main__":`.'
         )
     finally:
         process.kill()

@@ -87,19 +87,23 @@ class RunFolder:
                 break
         return cls(path)
 
-    @property
-    def resume_command(self) -> str:
+    def resume_command(self, *, trusted: bool = False) -> str:
+        """Only a `trusted` run is offered the flag that lets it import."""
+        command = f"imrl train --resume {shlex.quote(str(self.path))}"
         with suppress(ImrlError):
-            if is_unnamed(self.read_config()[0].env):  # which no command can make again
+            config = self.read_config()[0]
+            if is_unnamed(config.env):  # which no command can make again
                 return f"imrl.train(resume={str(self.path)!r}, env=...)"
-        return f"imrl train --resume {shlex.quote(str(self.path))}"
+            if trusted and (":" in config.env or config.factory):
+                return f"{command} --allow-import"
+        return command
 
     def require_unused(self) -> None:
         for file in (self.config, self.metrics, self.checkpoint, self.summary):
             if file.exists():
                 raise ImrlError(
                     f"{self.path} already holds a run ({file.name}). Choose another folder, "
-                    f"or go on with: {self.resume_command}"
+                    f"or go on with: {self.resume_command()}"
                 )
 
     @contextmanager

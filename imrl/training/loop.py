@@ -199,7 +199,8 @@ class Loop:
                 self._save()
         except Exception as second:
             note = f"no checkpoint could be written: {second}\n"
-        note += f"stopped, and saved at frame {self.saved}. Go on with: {folder.resume_command}"
+        command = folder.resume_command(trusted=True)
+        note += f"stopped, and saved at frame {self.saved}. Go on with: {command}"
         # A signal to the whole job also ends any processes that step environments, with an error.
         if isinstance(error, KeyboardInterrupt) or self.stop.signal:
             raise Interrupted(note, self.stop.signal or signal.SIGINT) from None
