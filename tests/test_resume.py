@@ -98,7 +98,10 @@ def test_a_run_on_minigrid_itself_resumes(stopped):
     assert imrl.train(resume=stopped(env="MiniGrid-KeyCorridorS3R1-v0")).summary["frames"] == 1024
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded PyTorch")
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.backends.cuda.is_built(),
+    reason="forks a process that has run autograd, which a CUDA build refuses",
+)
 def test_twenty_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tmp_path):
     settings = tiny | {"frames": 80 * 128, "log_every": 128, "eval_every": 4096}
     settings |= {"num_envs": 64, "steps": 2, "minibatch": 128}
