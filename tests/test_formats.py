@@ -38,6 +38,11 @@ def copy(tmp_path):
     return lambda name: shutil.copytree(FIXTURES / "c623502" / name, tmp_path / name)
 
 
+def skip_evaluations(monkeypatch):
+    for name in ("_conclude", "_evaluation"):
+        monkeypatch.setattr(f"imrl.training.loop.Loop.{name}", lambda loop: {})
+
+
 def assert_acts_as_it_did(policy, critic, env, then):
     """On the stored steps, with anything that is new to the learner's memory set at random."""
     steps = imrl.make_env(env, 20).carry(policy).reset()
@@ -72,8 +77,7 @@ def test_an_old_run_goes_on_from_networks_that_give_what_they_gave(name, copy, m
         step(trainer)
 
     monkeypatch.setattr(Trainer, "step", checked)
-    monkeypatch.setattr("imrl.training.loop.Loop._conclude", lambda loop: {})
-    monkeypatch.setattr("imrl.training.loop.Loop._evaluation", lambda loop: {})
+    skip_evaluations(monkeypatch)
     resumed = imrl.train(resume=folder, frames=old.frames + 256, allow_import=True)
     again = imrl.load(folder, allow_import=True)
     assert again.frames == old.frames + 256 and again.config == resumed.config
@@ -159,8 +163,7 @@ def test_a_kill_between_the_new_settings_and_the_new_weights_loses_nothing(copy,
     after = imrl.load(folder, allow_import=True)
     torch.testing.assert_close(after.policy.state_dict(), old.policy.state_dict())
     assert after.config.channel_cost == old.config.channel_cost > 0
-    monkeypatch.setattr("imrl.training.loop.Loop._conclude", lambda loop: {})
-    monkeypatch.setattr("imrl.training.loop.Loop._evaluation", lambda loop: {})
+    skip_evaluations(monkeypatch)
     assert imrl.train(resume=folder, allow_import=True).frames == 6400
 
 

@@ -106,11 +106,11 @@ def test_a_vmas_learner_moves_as_it_acts_and_does_not_see_its_goal():
 
 
 def test_the_learner_buys_from_the_explorer_that_knows():
-    run = imrl.train(env=own_tasks.two_explorers, **SHORT | {"frames": 81_920, "num_envs": 256})
+    run = imrl.train(env=own_tasks.two_explorers, **SHORT | {"frames": 122_880})
     means = imrl.evaluate(run, price=0.2, episodes=200)
     assert (means["blind/inquiries"], means["knows/inquiries"]) == (0, 3) and means["return"] > 2.9
     assert means["knows/revenue"] == means["paid"] > 0 == means["blind/revenue"]
-    assert run.summary["blind/revenue"] < run.summary["knows/revenue"]  # at their own prices
+    assert run.summary["blind/revenue"] < 0.1 * run.summary["knows/revenue"]  # at their own prices
     assert imrl.report(run.folder).table["knows/inquiries"].item() == 3
     row = json.loads((run.folder / "metrics.jsonl").read_text().splitlines()[-1])
     assert row["train/price"] == pytest.approx(

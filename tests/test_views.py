@@ -79,10 +79,14 @@ def test_an_empty_mask_is_filled_at_an_end_and_refused_before_it(mode):
         play(masked(3))
 
 
+def choosing(sizes, mask):
+    """`Plain`, with several choices and a mask in its info."""
+    return variant(action_space=MultiDiscrete(sizes), info=lambda self: {"action_mask": mask})
+
+
 def test_several_choices_have_their_masks_in_one_row():
     def masked(second):
-        info = {"action_mask": (np.int8([1, 0]), np.int8(second))}
-        return variant(action_space=MultiDiscrete([2, 3]), info=lambda self: info)
+        return choosing([2, 3], (np.int8([1, 0]), np.int8(second)))
 
     steps = play(masked([0, 0, 1]))
     assert steps["action_mask"][0, 0].tolist() == [True, False, False, False, True]
@@ -105,24 +109,20 @@ ONLY = np.eye(4, dtype=np.int8)  # a mask for each action
     ],
 )
 def test_a_batch_and_one_environment_take_a_mask_in_the_same_forms(sizes, mask):
-    source = variant(action_space=MultiDiscrete(sizes), info=lambda self: {"action_mask": mask})
-    env = make_env(source, 1)
+    env = make_env(choosing(sizes, mask), 1)
     steps = env.rollout(4)
     assert (steps["action"].view(-1, 2) == torch.tensor([1, 2])).all()
     assert torch.equal(env.from_gymnasium("action_mask", mask), steps["action_mask"][:, 0])
 
 
 def test_a_mask_that_could_reach_the_wrong_choice_is_refused():
-    def masked(sizes, mask):
-        return variant(action_space=MultiDiscrete(sizes), info=lambda self: {"action_mask": mask})
-
-    named = masked([4, 4], {"attack": ONLY[2], "move": ONLY[1]})
+    named = choosing([4, 4], {"attack": ONLY[2], "move": ONLY[1]})
     with pytest.raises(ImrlError, match="in the order of the choices"):
         make_env(named, 1)
     listed = Task(named, mask=[("action_mask", "move"), ("action_mask", "attack")])
     assert (play(listed)["action"] == torch.tensor([1, 2])).all()
     with pytest.raises(ImrlError, match=r"parts of \[4, 2\] entries, for choices among \[2, 4\]"):
-        make_env(masked([2, 4], (ONLY[1], ONLY[1, :2])), 1)
+        make_env(choosing([2, 4], (ONLY[1], ONLY[1, :2])), 1)
 
 
 @pytest.mark.parametrize(

@@ -227,8 +227,9 @@ def _mask(engine: Engine, key: NestedKey, view: View) -> Lens:
         return torch.cat([*parts(seen, info).values()], -1)
 
     form, each = Form(repr(key), [sum(sizes)], "bool", role="mask"), engine.learners
-    form.encoded(in_a_row(engine.look(), engine.info), (engine.count, *each))
-    lengths = {at: part.shape[-1] for at, part in parts(engine.look(), engine.info).items()}
+    example = parts(engine.look(), engine.info)
+    form.encoded(torch.cat([*example.values()], -1), (engine.count, *each))
+    lengths = {at: part.shape[-1] for at, part in example.items()}
     named = not all(name.isdigit() for at in lengths for name in at)
     if len(lengths) > 1 and named and isinstance(view, str | tuple):
         raise ImrlError(
