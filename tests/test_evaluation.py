@@ -10,7 +10,8 @@ from games import Guess
 from own_tasks import Plain
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.envs import GymWrapper, SerialEnv
+from torchrl.data import Unbounded
+from torchrl.envs import GymWrapper, SerialEnv, TensorDictPrimer, TransformedEnv
 from torchrl.modules import ProbabilisticActor
 
 import imrl
@@ -52,6 +53,17 @@ def test_a_price_is_charged_and_answered(price, eq):
     net = sum(max(stake / 2, stake - charged) for stake in STAKES) / 4
     assert (means["eq"], means["net_return"]) == pytest.approx((eq, net), abs=0.025)
     assert means["paid"] == pytest.approx(charged * means["eq"]) and means.get("price") == price
+
+
+def test_a_price_that_the_environment_writes_is_replaced_for_the_gate_and_for_the_market():
+    def at_five(*first):
+        listed = TensorDictPrimer(price=Unbounded(1), default_value=1e-3, expand_specs=True)
+        policy = TensorDictSequential(*first, *[*best()][2:])
+        return imrl.evaluate(policy, TransformedEnv(Guess(STAKES), listed), price=5, episodes=256)
+
+    always = TensorDictModule(lambda seen: seen.sum(-1, True), ["observation"], ["inquiry"])
+    assert at_five(always)["paid"] == 5
+    assert at_five(imrl.PriceSpread(), imrl.InquiryGate(Worth()))["eq"] == 0
 
 
 def test_actions_are_sampled_unless_greedy():

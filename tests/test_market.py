@@ -10,6 +10,7 @@ from games import Guess
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
+from torchrl.data import MultiStep
 from torchrl.envs import (
     Compose,
     FrameSkipTransform,
@@ -90,7 +91,8 @@ def test_a_log_row_matches_a_worked_example_wherever_batches_are_cut(cut):
         price=[0.1, 0.3, 0.1, 0.1, 0.1, 0.1, 0.6],
         inquiry=[1.0, 1, 0, 0, 0, 0, 0],
     )
-    both, log = Compose(InformationMarket(), InformationMetrics()), MetricLog(ceiling=0.3)
+    both = Compose(InformationMarket(), InformationMetrics(consecutive=True))
+    log = MetricLog(ceiling=0.3)
     for part in (batch[:, :cut], batch[:, cut:]):
         log.add(both(part.clone()))
     expected = {"return": 0.7, "net_return": 0.5, "paid": 0.2, "inquiries": 1, "eq": 0.25}
@@ -209,6 +211,24 @@ def test_a_later_collector_does_not_inherit_totals():
         collector = Collector(env, frames_per_batch=6, total_frames=frames, postproc=both)
         after = torch.cat([batch["next"].clone() for batch in collector], 1)
         assert set(after["episode", "steps"][after["done"]].tolist()) == {4}
+
+
+def test_a_later_rollout_does_not_inherit_totals():
+    both, env = Compose(InformationMarket(), InformationMetrics()), make_env(own_tasks.Plain, 2)
+    for length in (4, 6):  # the first leaves no episode unfinished
+        after = both(env.rollout(length, break_when_any_done=False))["next"]
+        assert after["episode", "steps"].max() == 4
+    with pytest.raises(ImrlError, match="consecutive=True"):
+        both(env.rollout(4))
+
+
+def test_summed_steps_are_each_charged_or_else_refused():
+    batch = steps(reward=[1.0] * 3, done=[False] * 3, price=[0.25] * 3, inquiry=[1.0, 0, 1])
+    market, summed = InformationMarket(), MultiStep(gamma=1.0, n_steps=3)
+    with pytest.raises(ImrlError, match="Put the market first"):
+        market(summed(batch.clone()))
+    summed.reward_keys = ("reward", *market.out_keys)
+    assert summed(market(batch))["next", "learner", "reward"][0, 0] == 2.5
 
 
 def test_padding_is_no_offer():

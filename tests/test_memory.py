@@ -31,6 +31,23 @@ def test_the_last_message_is_kept_and_ages():
     torch.testing.assert_close(torch.tensor(seen), torch.tensor(expected))
 
 
+def test_a_kept_message_may_not_be_rebuilt_from_the_present_state():
+    trunk = imrl.Trunk(MLP(3, 3), "state")
+    message, spec = imrl.ExplorerMessage(MLP(3, 4), view=trunk.features), Bounded(0, 1, (3,))
+    imrl.MessageMemory(4, TensorDictSequential(trunk, message), spec)
+    with pytest.raises(imrl.ImrlError, match="'state' alone, but reads"):
+        imrl.MessageMemory(4, message, spec)
+
+
+def test_a_collector_carries_a_double_policys_memory_as_doubles():
+    env = imrl.make_env(imrl.tasks.Lake, 2)
+    policy = imrl.make_policy(imrl.Config(**BOTH), env).double()
+    options = {"frames_per_batch": 4, "auto_register_policy_transforms": False}
+    batch = next(iter(Collector(env.carry(policy), policy, **options)))
+    for key in ("price_noise", "price_draw", "message_kept", "history_before"):
+        assert batch[key].dtype is batch["next", key].dtype is torch.float64
+
+
 def collected(stock=False, **settings):
     config, env = imrl.Config(**settings), imrl.make_env("MiniGrid-LavaGapS5-v0", 6, 0)
     torch.manual_seed(0)

@@ -96,6 +96,36 @@ def test_a_gate_that_the_loss_could_not_train_is_refused():
         game(gate=imrl.InquiryGate(MLP(3, 1), keys=imrl.Keys(inquiry="ask")))
 
 
+@pytest.mark.parametrize("owner", ["loss", "update"])
+def test_weights_that_are_unfrozen_too_late_to_learn_are_refused(owner):
+    gate = imrl.InquiryGate(MLP(3, 1)).requires_grad_(owner == "update")
+    loss, batch = game(gate=gate)
+    gate.requires_grad_(False)
+    update = imrl.PPOUpdate(loss)
+    update(batch)
+    gate.requires_grad_(True)
+    with pytest.raises(imrl.ImrlError, match=f"frozen when the {owner} was built"):
+        update(batch) if owner == "update" else loss(batch)
+
+
+def test_a_gate_may_write_truth_values():
+    def estimated(dtype):
+        torch.manual_seed(0)
+        gate = TensorDictModule(lambda seen: seen[:, :1].to(dtype), ["observation"], ["inquiry"])
+        loss, batch = game(gate=gate)
+        return loss(batch)["loss_critic"]
+
+    assert estimated(torch.bool) == estimated(torch.float32)
+
+
+def test_a_stock_price_that_a_spread_would_overwrite_is_refused():
+    price = stock((3, 1), ["state"], "price", torch.distributions.Bernoulli)
+    _, *rest = game()[0].actor_network
+    policy = TensorDictSequential(price, imrl.PriceSpread(), *rest)
+    with pytest.raises(imrl.ImrlError, match="PriceSpread overwrites"):
+        imrl.MosaicPPOLoss(policy, imrl.MosaicCritic(MLP(2, 1), MLP(3, 1)))
+
+
 def test_each_stream_can_be_given_another_reward():
     loss, batch = game()
     batch["next", "a"], batch["next", "b"] = torch.randn(2, 128, 2, 1)

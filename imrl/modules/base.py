@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +19,10 @@ from imrl.errors import ImrlError
 from imrl.keys import KEYS, Keys, key_sets, read
 
 Kind = TypeVar("Kind")
-UNCARRIED = "For a memory, call env.carry(policy), or let the collector add its primer."
+UNCARRIED = (
+    "For a memory, call env.carry(policy) on an environment from make_env, or append TorchRL's "
+    "get_primers_from_module(policy) to any other."
+)
 
 
 class _Mode(threading.local):
@@ -82,6 +87,19 @@ class MosaicModule(TensorDictModuleBase):
         """
         return None
 
+    def primer(
+        self, specs: dict[NestedKey, Any], learners: tuple[int, ...], keys: Keys
+    ) -> TensorDictPrimer:
+        """What carries a memory between steps. A size stands for that many numbers a learner."""
+        if keys.group is not None and not learners:
+            raise ImrlError(f"to carry {[*specs]} for a group of N, give its module learners=(N,).")
+        own = next(chain(self.parameters(), self.buffers()), torch.empty(0))
+        real = partial(Unbounded, dtype=torch.promote_types(own.dtype, torch.get_default_dtype()))
+        primers = Composite({} if keys.group is None else {keys.group: Composite(shape=learners)})
+        for key, spec in specs.items():
+            primers[key] = real((*learners, spec)) if isinstance(spec, int) else spec
+        return TensorDictPrimer(primers, expand_specs=True)
+
 
 def run_net(
     net: nn.Module,
@@ -95,16 +113,6 @@ def run_net(
     outputs = net(read(tensordict, view), *([torch.cat(second, -1)] if second[1:] else second))
     # Under autocast, a ratio of two probabilities needs more digits than a network has.
     return outputs if outputs.dtype.itemsize >= 4 else outputs.float()
-
-
-def primer(specs: dict[NestedKey, Any], learners: tuple[int, ...], keys: Keys) -> TensorDictPrimer:
-    """What carries a memory between steps. A size stands for that many numbers a learner."""
-    if keys.group is not None and not learners:
-        raise ImrlError(f"to carry {list(specs)} for a group of N, give its module learners=(N,).")
-    primers = Composite({} if keys.group is None else {keys.group: Composite(shape=learners)})
-    for key, spec in specs.items():
-        primers[key] = Unbounded((*learners, spec)) if isinstance(spec, int) else spec
-    return TensorDictPrimer(primers, expand_specs=True)
 
 
 def leaves(module: TensorDictModuleBase) -> Iterator[TensorDictModuleBase]:

@@ -16,10 +16,10 @@ from torchrl.data import TensorSpec
 from torchrl.envs import TensorDictPrimer
 
 from imrl.errors import ImrlError
-from imrl.keys import KEYS, Keys, beside, key_sets, read, upcoming
+from imrl.keys import KEYS, Keys, beside, key_sets, path_of, read, upcoming
 from imrl.modules.actions import actions_of
 from imrl.modules.actor import offers, received
-from imrl.modules.base import UNCARRIED, MosaicModule, primer, run_net
+from imrl.modules.base import UNCARRIED, MosaicModule, run_net
 from imrl.modules.message import message_of
 
 HALF_LIVES = (1, 4, 16)  # steps
@@ -31,6 +31,16 @@ def _where(condition: Tensor, chosen: Any, other: Any) -> Any:
     if isinstance(chosen, TensorDictBase):
         return chosen.apply(lambda *pair: _where(condition, *pair), other)
     return chosen.where(expand_right(condition, chosen.shape), other)
+
+
+def _require_state_alone(source: TensorDictModuleBase, state: NestedKey) -> None:
+    """The loss would give it any other entry as that is now, and not as it was when bought."""
+    whole = path_of(state)
+    if others := [key for key in source.in_keys if path_of(key)[: len(whole)] != whole]:
+        raise ImrlError(
+            f"source must make the message from {state!r} alone, but reads {others}. Put any "
+            "trunk in it, with TensorDictSequential."
+        )
 
 
 class MessageMemory(MosaicModule):
@@ -67,6 +77,7 @@ class MessageMemory(MosaicModule):
         self.specs: dict[NestedKey, Any] = {keys.kept: len(decay)}
         self.state_key = beside(keys.kept, "state")
         if self.source is not None:
+            _require_state_alone(self.source, keys.state)
             if learners and (isinstance(keys.state, str) or keys.state[0] != keys.group):
                 raise ImrlError(
                     f"learners buy at different steps, so keeping a message needs {keys.state!r} "
@@ -78,7 +89,7 @@ class MessageMemory(MosaicModule):
         self.out_keys = [upcoming(key) for key in self.specs]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        return primer(self.specs, self.learners, self.keys)
+        return self.primer(self.specs, self.learners, self.keys)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self.keys
@@ -123,7 +134,7 @@ class ActionMemory(MosaicModule):
         self.out_keys = [upcoming(keys.since)]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        return primer({self.keys.since: self.size}, self.learners, self.keys)
+        return self.primer({self.keys.since: self.size}, self.learners, self.keys)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys, size = self.keys, self.actions.code_size
@@ -170,7 +181,7 @@ class Recurrence(MosaicModule):
         self.out_keys = [self.history, upcoming(self.before)]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        return primer({self.before: self.hidden}, self.learners, self.keys)
+        return self.primer({self.before: self.hidden}, self.learners, self.keys)
 
     def _cell(self, inputs: Tensor, before: Tensor) -> Tensor:
         """`nn.GRUCell`, less the product with its input, which `_read` takes for all steps."""

@@ -10,7 +10,7 @@ from torchrl.envs import TensorDictPrimer
 
 from imrl.config import DEFAULTS, number, one_of
 from imrl.keys import KEYS, OWED, Keys, beside, read, require_known_to_market, shaped
-from imrl.modules.base import Decision, MosaicModule, executing, primer, run_net
+from imrl.modules.base import Decision, MosaicModule, executing, run_net
 
 
 class _Constant(MosaicModule):
@@ -90,7 +90,7 @@ class InformationValue(MosaicModule):
         self.out_keys = [keys.price, self.sample_key, self.log_prob_key, self.noise_key]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        return primer({self.noise_key: 1}, self.learners, self.keys)
+        return self.primer({self.noise_key: 1}, self.learners, self.keys)
 
     def get_dist(self, tensordict: TensorDictBase) -> Normal:
         """The distribution of z, which is kept as `"price_sample"`."""

@@ -22,7 +22,7 @@ from imrl.keys import (
     read,
     upcoming,
 )
-from imrl.modules.base import UNCARRIED, MosaicModule, executing, find, primer
+from imrl.modules.base import UNCARRIED, MosaicModule, executing, find
 
 # Logarithms of prices are counted from `MIDDLE` times a typical return.
 MIDDLE = 0.017
@@ -98,7 +98,7 @@ class PriceSpread(MosaicModule):
         ]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        return primer({self.draw_key: 2 + len(self.sets)}, self.learners, self.sets[0])
+        return self.primer({self.draw_key: 2 + len(self.sets)}, self.learners, self.sets[0])
 
     @property
     def ranges(self) -> list[tuple[float, float]]:

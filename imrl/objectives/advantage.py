@@ -155,8 +155,9 @@ class MosaicAdvantage(GAE):
         traded = bought or key in after.keys(True)
         reward = read(after, key if traded else keys.reward, "Add InformationMarket.")
         for each in bought:
-            luck = batch.get(each.inquiry) - chance_of(batch, each)
-            reward = reward + (luck * cost_of(batch, each)).where(luck != 0, 0)
+            cost = cost_of(batch, each)  # a gate of the user's own may write truth values
+            luck = batch.get(each.inquiry).to(cost.dtype) - chance_of(batch, each).to(cost.dtype)
+            reward = reward + (luck * cost).where(luck != 0, 0)
         return reward, bought
 
     def _lambda(self, batch: TensorDictBase, reward: Tensor) -> Tensor:

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from imrl.errors import ImrlError
 from imrl.keys import Keys, read
-from imrl.modules import Decision, InquiryGate, MessageMemory, MosaicModule, SensorReading
+from imrl.modules import (
+    Decision,
+    InquiryGate,
+    MessageMemory,
+    MosaicModule,
+    PriceSpread,
+    SensorReading,
+)
 from imrl.modules.base import find, leaves
 
 Messages = dict[NestedKey, Tensor]
@@ -23,7 +30,7 @@ class Chain:
 
     def __init__(self, policy: TensorDictModuleBase, sets: Sequence[Keys], action: NestedKey):
         self.modules: list[tuple[TensorDictModuleBase, NestedKey | None]] = []
-        self.action, written = action, set[NestedKey]()
+        self.action, self.frozen, written = action, list[Tensor](), set[NestedKey]()
         known = {action, *(key for keys in sets for key in (keys.price, keys.inquiry))}
         for module in leaves(policy):
             learns, key = any(each.requires_grad for each in module.parameters()), decided(module)
@@ -32,6 +39,7 @@ class Chain:
                 raise ImrlError(f"{type(module).__name__} has {own}. Give the loss the same Keys.")
             changes = learns or isinstance(module, SensorReading) or written & {*module.in_keys}
             if not changes and key != action:
+                self.frozen += module.parameters()
                 continue
             if key is not None and key not in known:
                 raise ImrlError(
@@ -51,6 +59,12 @@ class Chain:
         if action not in self.deciders:
             raise ImrlError(f"no MosaicActor or ProbabilisticActor samples {action!r}.")
         self.prices = [keys for keys in sets if keys.price in self.deciders]
+        stock = (self.deciders[keys.price] for keys in self.prices)
+        if find(policy, PriceSpread) and not all(isinstance(each, MosaicModule) for each in stock):
+            raise ImrlError(
+                "PriceSpread overwrites the price, which is a ProbabilisticActor's only record of "
+                "its sample. Give the price's network to InformationValue."
+            )
         self.gates = [keys for keys in sets if keys.inquiry in self.deciders]
         self.relaxed = [
             each.keys for each, key in self.modules if isinstance(each, InquiryGate) and not key
@@ -66,6 +80,7 @@ class Chain:
 
         With `detach`, no gradient reaches the messages from the decisions.
         """
+        require_frozen(self.frozen, "the loss")
         now, decisions, messages = batch.copy(), {}, {}
         for module, key in self.modules:
             if (decision := _rescore(module, now)) is not None:
@@ -88,6 +103,15 @@ class Chain:
                     return decision
                 changed |= {*module.out_keys}
         raise ImrlError(f"the actor does not read {keys.message!r}, so it could never learn.")
+
+
+def require_frozen(weights: Sequence[Tensor], owner: str) -> None:
+    """Refuse to pass over `weights` in silence, once they have been unfrozen."""
+    if any(each.requires_grad for each in weights):
+        raise ImrlError(
+            f"weights that were frozen when {owner} was built have been unfrozen, and would not "
+            f"learn. Build {owner} anew, or before they are frozen."
+        )
 
 
 def decided(module: TensorDictModuleBase) -> NestedKey | None:

@@ -14,6 +14,7 @@ from imrl.compiling import Compile, Compiled
 from imrl.config import DEFAULTS, number, whole
 from imrl.errors import ImrlError
 from imrl.keys import upcoming
+from imrl.objectives.chain import require_frozen
 from imrl.objectives.ppo import MosaicPPOLoss
 
 
@@ -57,6 +58,7 @@ class PPOUpdate:
         self.epochs, self.minibatch = whole("epochs", epochs), whole("minibatch", minibatch)
         self.max_grad_norm = number("max_grad_norm", max_grad_norm, above=0)
         self.weights = [each for each in loss.parameters() if each.requires_grad]
+        self.frozen = [each for each in loss.parameters() if not each.requires_grad]
         self.rate = torch.tensor(lr, device=self.weights[0].device)
         self.compiled = Compiled(self._step_on, self._state, compile) if compile else None
         self.native = self.compiled is not None and self.compiled.native
@@ -68,6 +70,7 @@ class PPOUpdate:
     @_without_subnormals()
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Returns the means of the loss's outputs, and of `grad_norm`."""
+        require_frozen(self.frozen, "the update")
         loss, learned = self.loss, [*self.weights, *self.loss.buffers()]
         before = [each.detach().clone() for each in learned]
         for critic in loss.advantage.adaptive:

@@ -14,7 +14,8 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from imrl.compiling import Compiled
 from imrl.envs import TaskEnv
 from imrl.errors import ImrlError
-from imrl.keys import Keys, upcoming
+from imrl.keys import Keys, read, upcoming
+from imrl.modules import PriceSpread
 from imrl.modules.base import leaves
 
 TRACE_AFTER = 128  # steps, which lose about as much time to Python as a trace takes
@@ -29,8 +30,11 @@ def make_player(
     """`policy`, with the entry at each key of `changes` changed as soon as it is written."""
     chain, action = list(leaves(policy)), sets[0].action
     edits: dict[int, list[NestedKey]] = {}
-    for key in changes.keys() & {*policy.in_keys, *policy.out_keys}:
-        writer = next((at for at, each in enumerate(chain) if key in each.out_keys), -1)
+    # An environment may write the price, and a gate need not read it to be charged it.
+    charged = [keys.price for keys in sets if keys.inquiry in policy.out_keys]
+    writers = [(at, each) for at, each in enumerate(chain) if not isinstance(each, PriceSpread)]
+    for key in changes.keys() & {*policy.in_keys, *policy.out_keys, *charged}:
+        writer = next((at for at, each in writers if key in each.out_keys), -1)
         if writer >= 0 and action in chain[writer].out_keys:
             raise ImrlError(
                 f"one module writes {key!r} and the action, so nothing can come between."
@@ -55,7 +59,7 @@ def make_player(
                 ):
                     step = chain[at](step)
             for key in sorted(edits.get(at, ()), key=str):
-                entry, change = step.get(key), changes[key]
+                entry, change = read(step, key), changes[key]
                 step.set(key, change(entry) if callable(change) else torch.fill(entry, change))
         return step
 

@@ -58,7 +58,7 @@ class Trainer:
             compile=compile,
         )
         self.market = InformationMarket(env.sets)
-        self.metrics = InformationMetrics(env.sets)
+        self.metrics = InformationMetrics(env.sets, consecutive=True)
         self.log = MetricLog(env.sets, ceiling=config.price_ceiling)
         self.rollouts = Rollouts(env.carry(policy), policy, compile=ours and compile)
         self.frames, self.seconds = 0, 0.0

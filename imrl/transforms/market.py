@@ -90,6 +90,11 @@ class InformationMarket(Transform):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._check_order()
+        if tensordict.get("steps_to_next_obs", None) is not None:
+            raise ImrlError(
+                "MultiStep has summed several steps' rewards, and only one step would be charged. "
+                f"Put the market first, and add {self.out_keys} to MultiStep's reward_keys."
+            )
         self._settle(tensordict, read(tensordict, "next", "The market needs whole steps."))
         return tensordict
 

@@ -57,9 +57,18 @@ class InformationMetrics(Transform):
 
     Put it after the market: on an environment, or in one collector's `postproc`. There it
     reads `[*B, T]` batches, and keeps the totals of unfinished episodes from one to the next.
+
+    Args:
+        consecutive: each batch goes on from the last, though it has no collector's `"traj_ids"`.
     """
 
-    def __init__(self, keys: Keys | Sequence[Keys] = KEYS, *, out_key: str = "episode") -> None:
+    def __init__(
+        self,
+        keys: Keys | Sequence[Keys] = KEYS,
+        *,
+        out_key: str = "episode",
+        consecutive: bool = False,
+    ) -> None:
         sets = key_sets(keys)
         fields = [*_columns(sets), "eq", "voi"]
         super().__init__(in_keys=[sets[0].reward], out_keys=[(out_key, name) for name in fields])
@@ -67,7 +76,7 @@ class InformationMetrics(Transform):
         self.sets, self.keys, self.out_key = sets, sets[0], out_key
         self.carried = torch.zeros((), dtype=torch.float64)
         self.paused = OrderedDict[int, Any]()  # by trajectory, where batches name those
-        self.begun = False
+        self.begun, self.consecutive = False, consecutive
 
     def _added(self, tensordict: TensorDictBase, after: TensorDictBase) -> Tensor:
         read(after, (self.keys.learner, "reward"), _NEEDS_MARKET)
@@ -86,6 +95,12 @@ class InformationMetrics(Transform):
                 "InformationMetrics needs consecutive steps, in a last dimension named 'time' "
                 "as a collector gives them. For shuffled samples or split_trajs, put it on the "
                 "environment."
+            )
+        if not self.consecutive and self.carried.any():
+            raise ImrlError(
+                "the last batch left episodes unfinished, and had no 'traj_ids' to know them by. "
+                "Give each rollout that resets a new InformationMetrics. If each batch goes on "
+                "from the last, pass consecutive=True."
             )
         time, after = tensordict.ndim - 1, read(tensordict, "next")
         added = self._added(tensordict, after).double().movedim(time, 0)
