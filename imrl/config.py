@@ -38,7 +38,6 @@ PAPER = {
     "encoder": "cnn",
     "share_trunk": False,
     "dru": "relaxed",
-    "spread": False,
     "price_form": "softplus",
     "price_scale": 1.0,
     "message_advantage": "explorer",
@@ -79,7 +78,8 @@ class Config(BaseModel):
     price_ceiling: Positive | None = None
     """The most that the explorer may charge, in the task's reward, for a regulated market."""
     spread: bool = True
-    """Train across a range of prices. Turn it off only to study a learner that meets one price."""
+    """Train across a range of prices, as a budget needs. Turn it off only to study a learner that
+    meets one price."""
     free_frames: Frames | None = None
     """Frames over which free episodes, which give messages their meaning, fall from all to a
     tenth. Raise it if the learner never asks. By default, 40% of the run."""
@@ -230,7 +230,8 @@ class Config(BaseModel):
     def __init__(self, **settings: Any) -> None:
         given = set(settings)
         if settings.get("preset") == "paper":
-            settings = PAPER | settings
+            # A budget is kept by a price, so its gate must have met several.
+            settings = PAPER | {"spread": settings.get("budget") is not None} | settings
         if not isinstance(env := settings.get("env", ""), str):
             settings["env"] = env_name(env)
             if is_unnamed(settings["env"]):

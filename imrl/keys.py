@@ -155,6 +155,13 @@ def require_known_to_market(tensordict: TensorDictBase, *keys: NestedKey) -> Non
             )
 
 
+def inquiry_of(tensordict: TensorDictBase, keys: Keys, shape: tuple[int, ...]) -> Tensor:
+    """What each learner buys. One that is not active pays nothing, and so gets nothing."""
+    inquiry = shaped(read(tensordict, keys.inquiry), shape, keys.inquiry)
+    active = tensordict.get(keys.active, None)
+    return inquiry if active is None else inquiry * shaped(active, shape, keys.active)
+
+
 def cost_of(tensordict: TensorDictBase, keys: Keys) -> Tensor:
     """What an inquiry costs a learner: its price, and any fee."""
     price = read(tensordict, keys.price, "For a free message, add FixedPrice(0) to the policy.")

@@ -298,6 +298,15 @@ def test_a_learner_that_has_finished_causes_no_read(runs):
         act(active=[True])
 
 
+@pytest.mark.filterwarnings("ignore:PettingZoo")
+def test_a_learner_that_sits_out_keeps_no_message_that_another_bought(runs):
+    own = imrl.Task(own_tasks.relay, group="agent", message=lambda seen: seen["state"][..., None])
+    run = runs(own, {"keep_message": True, "setup": "complete"})
+    agent = Agent(run)
+    agent.act(np.zeros((3, 1)), lambda: np.ones((3, 1)), active=[True, False, True])
+    assert agent._memory[run.env.sets[0].kept][0].any(-1).tolist() == [True, False, True]
+
+
 def test_several_sensors_go_by_name(runs):
     run = runs(diagnosis, {"keep_message": True})
     agent = Agent(run, price={"scan": 7})

@@ -5,9 +5,10 @@ import dataclasses
 from itertools import product
 
 import pytest
+import torch
 from games import Guess
 from tensordict import TensorDict
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 
 import imrl
 from imrl import Config, ImrlError
@@ -84,6 +85,23 @@ def test_a_plain_evaluation_keeps_the_runs_budget(run):
 def test_a_runs_budget_is_held_on_a_given_environment(run):
     env = imrl.make_env(tables, 40)
     assert all(imrl.evaluate(run, env, episodes=40, seed=seed)["eq"] <= 0.25 for seed in range(8))
+
+
+def test_the_papers_preset_keeps_a_budget(tmp_path):
+    small = SHORT | {"frames": 1024, "final_episodes": 100, "fixed_price": 0.01, "budget": 0.25}
+    run = imrl.train(env=tables, preset="paper", **small, out=tmp_path)
+    assert run.summary["eq"] <= 0.25 and run.config.spread and not Config(preset="paper").spread
+
+
+def test_a_run_that_cannot_keep_its_budget_says_so_and_still_plays(run, caplog):
+    always = TensorDictModule(torch.ones_like, ["price"], ["inquiry"])
+    deaf = dataclasses.replace(
+        run, policy=imrl.make_policy(run.config, run.env, gate=always), summary=None
+    )
+    assert imrl.evaluate(deaf, episodes=8)["eq"] == 1 and "no price keeps" in caplog.text
+    assert deaf.agent().price > 0
+    with pytest.raises(ImrlError, match="no price keeps"):
+        imrl.evaluate(deaf, budget=0.25, episodes=8)
 
 
 def test_a_budget_that_does_not_bind_costs_nothing(run):

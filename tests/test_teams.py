@@ -1,14 +1,18 @@
 """Groups of learners and several explorers, through `train`."""
 
 import json
+import re
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import own_tasks
 import pytest
 import torch
 from games import Guess
-from torchrl.envs import check_env_specs
+from tensordict import TensorDict
+from torchrl.data import Binary
+from torchrl.envs import TensorDictPrimer, TransformedEnv, check_env_specs
 
 import imrl
 from imrl import Config, ImrlError, Task, make_env
@@ -82,6 +86,39 @@ def test_a_learner_that_has_finished_earns_pays_and_teaches_nothing(short_play):
         for name in ("advantage", "value_target"):
             batch["learner", name][~active] = 100
         assert (loss(batch) == before).all()
+
+
+def flagged(key, value, shape):
+    """Three learners, and one more flag at `key`."""
+
+    def make(num_envs):
+        flag = {key: Binary(shape=shape, dtype=torch.bool)}
+        primer = TensorDictPrimer(flag, default_value=value, expand_specs=True)
+        return TransformedEnv(three(num_envs), primer)
+
+    return Task(make, group="agents")
+
+
+@pytest.mark.parametrize(("name", "shape"), [("mask", (3,)), ("active", (3, 1))])
+def test_a_learner_that_is_away_before_it_has_finished_is_refused(name, shape):
+    make_env(flagged(("agents", name), True, shape), 2).rollout(2)
+    with pytest.raises(ImrlError, match="a learner is away"):
+        make_env(flagged(("agents", name), False, shape), 2)
+
+
+@pytest.mark.parametrize("key", ["action_mask", ("agents", "info", "action_mask")])
+def test_a_mask_at_another_key_is_not_ignored(key):
+    task = flagged(key, True, (3, 2))
+    with pytest.raises(ImrlError, match=re.escape(f"mask={key!r}")):
+        make_env(task, 2)
+    assert make_env(replace(task, mask=key), 2).reset()["agents", "action_mask"].all()
+
+
+def test_a_learner_that_is_not_active_receives_and_keeps_nothing():
+    step = {"message": [[7.0], [8]], "inquiry": [[1.0], [1]], "active": [[True], [False]]}
+    step = TensorDict(step | {"message_kept": torch.zeros(2, 4)}, [2])
+    assert imrl.MessageMask()(step)["received"].tolist() == [[7, 1], [0, 0]]
+    assert imrl.MessageMemory(1)(step)["next", "message_kept"][:, 0].tolist() == [7, 0]
 
 
 def test_a_state_with_a_row_for_each_of_many_learners_is_no_picture():

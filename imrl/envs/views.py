@@ -152,8 +152,7 @@ def views_of(task: Task, engine: Engine) -> Views:
         elif task.message is not None or each.message in present:
             view = each.message if task.message is None else task.message
             lenses[each.message] = _reading(lens(each.message, view, own), each.message)
-    offered = engine.actions.sizes and (keys.mask in present or keys.mask in engine.info)
-    if mask := keys.mask if task.mask is None and offered else task.mask:
+    if mask := _offered_mask(engine, keys.mask) if task.mask is None else task.mask:
         lenses[keys.mask] = _mask(engine, keys.mask, mask)
     joined = {}
     if task.sensors and state not in lenses:
@@ -211,6 +210,21 @@ def _reading(lens: Lens, key: NestedKey) -> Lens:
     dtype = "float64" if not sizes and form.dtype in ("float64", "int64", "int32") else "float32"
     reading = Form(form.name, form.shape, dtype, sizes, form.start if sizes else 0, "reading")
     return Lens(lens.pick, reading, lens.learners)
+
+
+def _offered_mask(engine: Engine, key: NestedKey) -> NestedKey | None:
+    """`key`, if a mask is there. One elsewhere might be a part of the state, or of no learner."""
+    present = _keys(engine)
+    if not engine.actions.sizes:
+        return None
+    if key in present or key in engine.info:
+        return key
+    for other in (each for each in present if path_of(each)[-1] == path_of(key)[-1]):
+        raise ImrlError(
+            f"a mask is read at {key!r}, but this environment's is at {other!r}. Use it with "
+            f"Task(..., mask={other!r}), or ignore it with mask=False."
+        )
+    return None
 
 
 def _mask(engine: Engine, key: NestedKey, view: View) -> Lens:

@@ -15,6 +15,9 @@ from imrl.envs.sources import layers
 from imrl.errors import ImrlError
 from imrl.keys import Keys
 
+# A group's flags that can say who plays, each with its value for one that does.
+_ROSTERS = {"mask": True, "active": True, "done": False}  # the first is PettingZooWrapper's
+
 
 class TorchRLEngine(Engine):
     """Steps `env`, whose batch has one dimension. Its group's learners may finish early."""
@@ -39,6 +42,13 @@ class TorchRLEngine(Engine):
         names = ("done", "terminated") if (group, "done") in env.done_keys else ()
         self.ends = {name: np.zeros((self.count, *self.learners, 1), np.bool_) for name in names}
         self.now: TensorDictBase
+        flags = self.spec.clone().update(env.full_done_spec)
+        self.rosters = {
+            (group, name): playing
+            for name, playing in (_ROSTERS if group else {}).items()
+            if (flag := flags.get((group, name), None)) is not None
+            if flag.dtype is torch.bool and flag.shape[1:].numel() == self.learners[0]
+        }
         found = (getattr(type(each), "vmas_random_state", None) for each in layers(env))
         self.shared_rng: list[object] = next(filter(None, found), [])
         self.own_rng = list(self.shared_rng)
@@ -61,6 +71,7 @@ class TorchRLEngine(Engine):
                 self.now = self.env.reset(self.now.set("_reset", mask))
         for flag in self.ends.values():
             flag[which] = False
+        self._require_present()
 
     def step(self, actions: Array) -> Outcome:
         action, given = torch.from_numpy(self.actions.decoded(actions)), self.given
@@ -78,6 +89,7 @@ class TorchRLEngine(Engine):
             playing = ~self.ends["done"]
             for name, flag in self.ends.items():
                 flag |= after[self.keys.own(name)].numpy(force=True) & playing
+        self._require_present()
         if "done" in after.keys():  # noqa: SIM118 (a TensorDict is not a dict)
             done, terminated = (
                 after[end].numpy(force=True).copy() for end in ("done", "terminated")
@@ -85,6 +97,16 @@ class TorchRLEngine(Engine):
         else:
             done, terminated = (flag.min(1) for flag in self.ends.values())
         return reward, terminated, done & ~terminated
+
+    def _require_present(self) -> None:
+        for key, playing in self.rosters.items():
+            away = self.now[key].reshape(self.count, -1) != playing
+            away &= ~self.now.get("done", away.new_zeros(()))
+            if (away.numpy(force=True)[..., None] & ~self.ends.get("done", np.False_)).any():
+                raise ImrlError(
+                    f"{key!r} says that a learner is away, though it has not finished. Each must "
+                    f"play from the reset until a step sets its {self.keys.own('done')!r}."
+                )
 
     def look(self) -> TensorDictBase:
         return self.now.select(*self.spec.keys(True, True)).cpu()

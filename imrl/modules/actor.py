@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, TransformedDistribution
 from torchrl.data import TensorSpec
 
-from imrl.keys import KEYS, Keys, beside, key_sets, read, shaped
+from imrl.keys import KEYS, Keys, beside, inquiry_of, key_sets, read, shaped
 from imrl.modules.actions import Reals, Squash, actions_of, squash
 from imrl.modules.base import Decision, MosaicModule, greedy, run_net
 from imrl.modules.message import message_of
@@ -20,7 +20,7 @@ def received(tensordict: TensorDictBase, sets: Sequence[Keys]) -> list[Tensor]:
     parts = []
     for keys in sets:
         learners = keys.learners(tensordict)
-        inquiry = shaped(read(tensordict, keys.inquiry), (*learners, 1), keys.inquiry)
+        inquiry = inquiry_of(tensordict, keys, (*learners, 1))
         message = message_of(tensordict, keys)
         shaped(message, (*learners, *message.shape[-1:]), keys.message)
         # A product alone would let an unbought NaN through.

@@ -16,7 +16,7 @@ from torchrl.data import TensorSpec
 from torchrl.envs import TensorDictPrimer
 
 from imrl.errors import ImrlError
-from imrl.keys import KEYS, Keys, beside, key_sets, path_of, read, upcoming
+from imrl.keys import KEYS, Keys, beside, inquiry_of, key_sets, path_of, read, upcoming
 from imrl.modules.actions import actions_of
 from imrl.modules.actor import offers, received
 from imrl.modules.base import UNCARRIED, MosaicModule, run_net
@@ -93,7 +93,8 @@ class MessageMemory(MosaicModule):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self.keys
-        kept, bought = read(tensordict, keys.kept, UNCARRIED), read(tensordict, keys.inquiry) > 0
+        kept = read(tensordict, keys.kept, UNCARRIED)
+        bought = inquiry_of(tensordict, keys, (*kept.shape[:-1], 1)) > 0
         fresh = nn.functional.pad(message_of(tensordict, keys), (0, len(HALF_LIVES)), value=1)
         tensordict.set(upcoming(keys.kept), torch.where(bought, fresh, kept) * self.decay)
         if self.source is not None:
@@ -138,7 +139,8 @@ class ActionMemory(MosaicModule):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys, size = self.keys, self.actions.code_size
-        old = read(tensordict, keys.since, UNCARRIED) * (read(tensordict, keys.inquiry) == 0)
+        old = read(tensordict, keys.since, UNCARRIED)
+        old = old * (inquiry_of(tensordict, keys, (*old.shape[:-1], 1)) == 0)
         code = self.actions.code(read(tensordict, keys.action)).to(old.dtype)
         total = (old[..., :size] * 0.5 ** (1 / HALF_LIVES[-1])).add(code, alpha=1 / LAST_ACTIONS)
         return tensordict.set(

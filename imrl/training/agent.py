@@ -132,8 +132,10 @@ class Agent:
             raise ImrlError(f"active must be true or false for each learner, not {active!r}.")
         entries |= self._decide(entries)
         for name, keys in self._sold.items():
-            bought = entries[keys.inquiry].numpy()
-            if (bought if active is None else bought[0, ..., 0] * active).any():
+            if active is not None:
+                playing = torch.as_tensor(np.asarray(active, bool)).unsqueeze(-1)
+                entries[keys.inquiry] = entries[keys.inquiry] * playing
+            if entries[keys.inquiry].numpy().any():
                 entries |= self._converted(self._view(keys), readers[name]())
         entries |= self._finish(entries)
         action = self._env.to_gymnasium(entries[self._keys.action])

@@ -28,6 +28,10 @@ SPENT = 0.8  # of a budget, under which a coarse price may be wasting it
 Price = float | Mapping[str, float]
 
 
+class Unkept(ImrlError):
+    """No price keeps a budget."""
+
+
 def evaluate(
     subject: Subject,
     env: Any = None,
@@ -149,12 +153,14 @@ class Demand:
         if price is not None:
             warn_outside_range(self.stage.policy, prices := prices_by_name(price, self.stage.sets))
             return prices
-        run, least = self.stage.run, 0.0
-        if budget is None and run and run.budget:  # which lowers no price that it was given
-            budget, least = run.budget, sum(self.fixed.values()) / len(self.names)
-        elif budget is not None:
-            number("budget", budget, above=0, most=len(self.names))
-        return {} if budget is None else self.within(budget, least)
+        if budget is not None:
+            return self.within(number("budget", budget, above=0, most=len(self.names)))
+        if (run := self.stage.run) and run.budget:  # which lowers no price that it was given
+            try:
+                return self.within(run.budget, sum(self.fixed.values()) / len(self.names))
+            except Unkept as error:  # which must not keep a run from ending, or from playing
+                logging.getLogger("imrl").warning("%s It plays at the run's own price.", error)
+        return {}
 
     def within(self, budget: float, least: float = 0) -> dict[str, float]:
         """The lowest prices, from `least` up, at which EQ is at most `budget`."""
@@ -178,7 +184,7 @@ class Demand:
             free = [name for name, price in self.along(1).items() if not price]
             cause = "this gate does not answer to price"
             cause = f"it scales the listed prices, so {free} would stay free" if free else cause
-            raise ImrlError(f"no price keeps a budget of {budget:g}: {cause}.")
+            raise Unkept(f"no price keeps a budget of {budget:g}: {cause}.")
         if eq(episodes, found) < SPENT * budget:  # demand is steep here
             found = _lowest(partial(fits, episodes), found, 0.02, *limits, 0.001)
         return self.along(least if found == limits[0] else math.exp(found))

@@ -127,12 +127,7 @@ class Loop:
         with self._demand(
             self.config.final_episodes if last else self.config.eval_episodes
         ) as demand:
-            try:
-                prices = demand.prices(None, None) if last else {}
-            except ImrlError as error:  # which must not keep a trained run from ending
-                _log.warning("%s The summary is at the run's own price.", error)
-                prices = {}
-            means = demand.means(prices)
+            means = demand.means(demand.prices(None, None) if last else {})
         return {f"eval/{name}": value for name, value in means.items()}
 
     @contextmanager

@@ -25,7 +25,7 @@ def prices_for(
     elif price is None and (limit := run.budget if budget is None else budget) is not None:
         limit = number("budget", limit, above=0, most=len(sets))
         found = (
-            evaluate(run, budget=budget, greedy=greedy)["price"]
+            evaluate(run, budget=budget, greedy=greedy).get("price", {})
             if playable
             else _from_frontier(run, limit)
         )

@@ -17,6 +17,7 @@ from imrl.keys import (
     Keys,
     beside,
     cost_of,
+    inquiry_of,
     key_sets,
     read,
     require_charged,
@@ -49,14 +50,11 @@ def purchase(
 
     All are like `reward`. The last two differ by any channel fee.
     """
-    inquiry = tensordict.get(keys.inquiry, None)
-    if inquiry is None:
+    if tensordict.get(keys.inquiry, None) is None:
         nothing = torch.zeros_like(reward)
         return nothing, nothing, nothing
-    inquiry = shaped(inquiry, reward.shape, keys.inquiry).detach().to(reward.dtype)
+    inquiry = inquiry_of(tensordict, keys, reward.shape).detach().to(reward.dtype)
     cost = shaped(cost_of(tensordict, keys), reward.shape, keys.price)
-    if (active := tensordict.get(keys.active, None)) is not None:
-        inquiry = inquiry * shaped(active, reward.shape, keys.active)
     paid, earned = (
         each.detach().where(inquiry != 0, 0) for each in (cost, tensordict.get(keys.price))
     )
