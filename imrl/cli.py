@@ -275,7 +275,7 @@ def make_parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--threshold",
         type=float,
-        help="The return to count frames to. Default: 0.9 on MiniGrid, and "
+        help="The return to count frames to. Default: 0.9 on a MiniGrid id, and "
         "elsewhere 90%% of the way from the first return to the best setup's.",
     )
     report.add_argument(

@@ -22,6 +22,7 @@ Episodes = Annotated[int, Field(ge=1, le=1_000_000)]
 
 BASELINES = ("standard", "complete", "random")
 SETUPS = (*BASELINES, "immarl")
+PAYMENTS = ("fixed_price", "channel_cost")  # settings, of which a baseline pays neither
 MAX_ENVS = 65_536
 MAX_BATCH = 2**20
 MAX_PROCESSES = 256
@@ -332,6 +333,11 @@ def env_name(env: Any) -> str:
 def is_unnamed(env: str) -> bool:
     """Whether `env` is the label of an object, which a folder cannot build again."""
     return env.startswith("<")
+
+
+def is_lost(name: str) -> bool:
+    """Whether another process could not import what `env_name` called `name`."""
+    return is_unnamed(name) or name.startswith("__main__:")
 
 
 def number(

@@ -17,6 +17,7 @@ from imrl import ImrlError, make_env
 from imrl.envs import TaskEnv
 from imrl.envs.grid import kernels, layouts
 from imrl.envs.grid.tasks import encode_state, is_compiled
+from imrl.envs.identity import identify
 
 TASKS = [
     name
@@ -183,6 +184,11 @@ def test_specs_describe_the_steps(name):
     assert env.observation_spec.is_in(env.reset().select("observation", "state"))
 
 
+def test_the_order_of_levels_makes_no_other_task():
+    envs = (make_env("MiniGrid-DoorKey-5x5-v0", 1, levels=each) for each in ([3, 7], [7, 3]))
+    assert len({identify(env)["digest"] for env in envs}) == 1
+
+
 def test_levels_restrict_the_layouts():
     task = gymnasium.make("MiniGrid-FourRooms-v0").unwrapped
     expected = set()
@@ -247,6 +253,7 @@ def test_other_rules_run_on_minigrid_and_say_so_once(caplog):
         (["MiniGrid-Empty-5x5-v0", 0], "num_envs"),
         (["MiniGrid-Empty-5x5-v0", 1, -1], "seed"),
         (["MiniGrid-Empty-5x5-v0", 1, 0, []], "levels"),
+        (["MiniGrid-Empty-5x5-v0", 1, 0, 5], "levels"),
         (["MiniGrid-Empty-5x5-v0", 1, 0, itertools.count()], "levels"),
     ],
 )

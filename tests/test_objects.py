@@ -12,6 +12,7 @@ from test_resume import outcome
 import imrl
 from imrl import ImrlError, tasks
 from imrl.modules.base import find
+from imrl.training.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("brisk")
 
@@ -48,7 +49,7 @@ def test_a_users_critic_is_trained_saved_and_needed_to_resume(tiny, tmp_path):
     def stop(row):
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match=r"imrl\.train\(resume=.*, critic=\.\.\.\)"):
         imrl.train(**tiny, critic=critic(), callback=stop, out=tmp_path / "cut")
     with pytest.raises(ImrlError, match="critic="):
         imrl.train(resume=tmp_path / "cut")
@@ -71,3 +72,18 @@ def test_a_task_is_named_after_its_factory_and_says_how_to_go_on(source, label, 
     assert imrl.train(**tiny).config.env == label
     with pytest.raises(imrl.ImrlError, match=r"imrl\.train\(resume=.*, env=\.\.\.\)"):
         imrl.train(**tiny)
+
+
+@pytest.mark.parametrize(
+    ("env", "setup", "objects", "ending"),
+    [
+        ("a:make", "own=b:policy", [], " --allow-import"),
+        ("__main__:make", "immarl", [], ", env=...)"),
+        ("<Task>", "own=__main__:policy", ["setup"], ", env=..., setup=...)"),
+        ("a:make", "immarl", ["critic"], ", critic=..., allow_import=True)"),
+    ],
+)
+def test_the_way_to_go_on_names_all_that_the_run_needs(env, setup, objects, ending, tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.write_config(imrl.Config(env=env, setup=setup), objects=objects)
+    assert folder.resume_command(trusted=True).endswith(ending)

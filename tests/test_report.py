@@ -310,6 +310,15 @@ def test_an_extended_run_is_not_pooled_with_one_that_was_long_from_the_start(tin
     assert seeds(tmp_path) == expected
 
 
+def test_a_setting_that_follows_from_a_budget_is_not_named(tmp_path):
+    for budget in (0.1, 0.2):
+        config = imrl.Config(preset="paper", budget=budget).model_dump(
+            exclude={"env", "setup", "seed"}
+        )
+        write_run(tmp_path, "immarl", 0, 0.5, format_version=2, **config | imrl.Config().schedules)
+    assert seeds(tmp_path) == {"immarl budget=0.1": 1, "immarl budget=0.2": 1}
+
+
 def test_formats_join_one_report_and_each_has_its_own_defaults(tmp_path):
     old = {"format_version": 1, "frames": 10**6, "warmup": 250_000, "price_ceiling": 0.05}
     write_run(tmp_path, "immarl", 0, 0.5, **old)

@@ -32,6 +32,24 @@ def test_a_study_is_the_product_of_its_axes(tmp_path):
     assert {(each.price_ceiling, each.lr) for each in configs} == {(0.1, 0.5), (None, 0.5)}
 
 
+def test_a_baseline_runs_once_for_all_the_prices_that_it_would_not_pay(tmp_path):
+    axes = {"fixed_price": [1, 2], "channel_cost": [0, 3], "setups": ["random", "immarl"]}
+    assert [Path(each.out).parent.name for each in plan(axes | {"out": tmp_path})] == [
+        "random",
+        *(
+            f"immarl,channel_cost={fee},fixed_price={price}"
+            for price in (1.0, 2.0)
+            for fee in (0.0, 3.0)
+        ),
+    ]
+
+
+def test_a_summary_with_no_number_of_frames_is_damaged(tmp_path):
+    (tmp_path / "summary.json").write_text('{"frames": null}')
+    with pytest.raises(imrl.ImrlError, match=r"summary\.json is damaged"):
+        RunFolder(tmp_path).read_summary(1)
+
+
 @pytest.mark.parametrize("count", [3, 3.0, np.int64(3)])
 def test_one_number_of_any_type_is_a_count_of_seeds(count, tmp_path):
     configs = plan({"setups": "standard", "seeds": count, "out": tmp_path})

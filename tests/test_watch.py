@@ -2,10 +2,13 @@
 
 import dataclasses
 
+import gymnasium
 import numpy as np
 import own_tasks
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict
+from gymnasium.wrappers import TransformObservation
 from own_tasks import Coin
 from PIL import Image
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -62,6 +65,17 @@ def test_the_pictures_show_where_the_learner_asks_and_what_it_pays(tiny, tmp_pat
     assert pictures.milliseconds[:5] == [600, 150, 150, 600, 150]
 
 
+def test_the_map_is_of_the_grid_where_a_wrapper_has_a_state_of_its_own(tmp_path, monkeypatch):
+    def make():
+        env = gymnasium.make("MiniGrid-Empty-5x5-v0", max_steps=4)
+        space = Dict(image=env.observation_space["image"], state=Box(0, 1, (2,)))
+        return TransformObservation(env, lambda seen: seen | {"state": np.zeros(2, "f")}, space)
+
+    monkeypatch.setattr("imrl.training.watch.MAPPED_EPISODES", 2)
+    run = imrl.train(env=make, setup="standard", **BRIEF, out=tmp_path)
+    assert imrl.watch(run, episodes=1).map.axes[0].images[0].get_array().sum() == 16  # walls
+
+
 def test_walls_that_move_between_levels_are_on_the_map(tmp_path):
     run = imrl.train(env="MiniGrid-FourRooms-v0", setup="standard", **BRIEF, out=tmp_path)
     axes = imrl.watch(run, episodes=1).map.axes[0]
@@ -100,7 +114,7 @@ def test_any_task_gets_its_rewards_looks_and_worth_over_time(caller):
     assert all(axes.get_ylabel() for axes in pictures.timeline.axes) and worth.get_xlabel()
     with Image.open(pictures.save() / "episodes.png") as picture:
         assert picture.width > 600
-    with pytest.raises(imrl.ImrlError, match="at most 32"):
+    with pytest.raises(imrl.ImrlError, match="up to 32"):
         imrl.watch(caller, episodes=33)
 
 

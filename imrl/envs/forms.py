@@ -27,8 +27,7 @@ class Form:
         dtype: of the tensor.
         sizes, start: if it holds categories, how many there are and the first. Each is one number,
             or one for each entry.
-        role: a `"reading"` is flattened, and its category becomes one-hot. A `"mask"` is true
-            where it is not 0.
+        role: a `"reading"` is flattened, and its category becomes one-hot.
     """
 
     name: str
@@ -36,7 +35,7 @@ class Form:
     dtype: str
     sizes: Any = None
     start: Any = 0
-    role: Literal["view", "reading", "mask"] = "view"
+    role: Literal["view", "reading"] = "view"
 
     def __post_init__(self) -> None:
         self._sizes, self._start = np.array(self.sizes or 0, np.uint64), np.array(self.start)

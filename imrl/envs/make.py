@@ -1,6 +1,5 @@
 """`make_env`: from an id, an object or a factory to a batched environment."""
 
-import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -26,7 +25,7 @@ from imrl.envs.forked import ForkedEngine
 from imrl.envs.grid.engines import CompiledEngine, MiniGridEngine, mark_codes
 from imrl.envs.grid.tasks import Contents, contents_of, is_bare, is_compiled, is_minigrid
 from imrl.envs.gym import InTurnEngine, VectorEngine
-from imrl.envs.sources import layers, name_of, require_fit
+from imrl.envs.sources import layers, name_of, require_fit, takes_num_envs
 from imrl.envs.task import Task
 from imrl.envs.views import Views, views_of
 from imrl.envs.wrapped import TorchRLEngine
@@ -65,15 +64,12 @@ def make_env(
     >>> make_env("MiniGrid-DoorKey-8x8-v0", num_envs=4).reset()["observation"].shape
     torch.Size([4, 7, 7, 3])
     """
-    count = usual if num_envs is None else num_envs
-    if isinstance(count, bool) or not (isinstance(count, Integral) and 0 < count <= MAX_ENVS):
-        raise ImrlError(f"num_envs must be an integer from 1 to {MAX_ENVS:,}, not {count!r}.")
-    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
-        raise ImrlError(f"seed must be an integer from 0 up, not {seed!r}.")
+    count = whole("num_envs", usual if num_envs is None else num_envs, most=MAX_ENVS)
+    seed = None if seed is None else whole("seed", seed, least=0)
     processes = whole("processes", processes, most=MAX_PROCESSES)
     changes = {"levels": _checked(levels), "compiled": None if compiled else False}
-    with nullcontext() if seed is None else seeded(int(seed)):
-        task, views = _opened(env_id, int(count), changes)
+    with nullcontext() if seed is None else seeded(seed):
+        task, views = _opened(env_id, count, changes)
     if num_envs is not None and views.engine.count != count:
         raise ImrlError(
             f"this environment is a batch of {views.engine.count}, but num_envs is {count}. "
@@ -92,7 +88,7 @@ def make_env(
 def trial(task: Task, count: int, **changes: Any) -> Iterator[Views]:
     """The views of a few more environments of `task`, made and played from a fixed seed."""
     with seeded(0):
-        few = None if task.levels is None else task.levels[: random_play.ENVS]
+        few = None if task.levels is None else sorted(task.levels)[: random_play.ENVS]
         _, views = _opened(task, count, changes | {"levels": few})
         with closing(views.engine):
             yield views
@@ -172,8 +168,7 @@ def _maker(source: Any, count: int) -> Callable[[], Any]:
         return partial(copied, source)
     if not callable(source):
         return lambda: source
-    signature = inspect.signature(source.__init__ if inspect.isclass(source) else source)
-    return partial(source, num_envs=count) if "num_envs" in signature.parameters else source
+    return partial(source, num_envs=count) if takes_num_envs(source) else source
 
 
 def _registered(task: Task, count: int) -> Any:
@@ -247,7 +242,7 @@ def _grid_engine(task: Task, first: gymnasium.Env, count: int) -> Engine:
 def _checked(levels: Iterable[int] | None) -> list[int] | None:
     if levels is None:
         return None
-    levels = list(islice(levels, MAX_LEVELS + 1))
+    levels = list(islice(levels, MAX_LEVELS + 1)) if isinstance(levels, Iterable) else []
     valid = all(isinstance(level, Integral) and level >= 0 for level in levels)
     if not valid or not 0 < len(levels) <= MAX_LEVELS:
         raise ImrlError(f"levels must hold 1 to {MAX_LEVELS:,} integers, none below 0.")

@@ -1,5 +1,6 @@
 """Looking into a user's environment: what it is, and the ways in which it would fail silently."""
 
+import inspect
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -69,6 +70,12 @@ def require_fit(env: Any, mask: str | None) -> None:
                 f"TorchRL's GymWrapper drops this environment's info[{mask!r}]. Give the Gymnasium "
                 "environment itself, or ignore the mask with Task(..., mask=False)."
             )
+
+
+def takes_num_envs(factory: Any) -> bool:
+    """A TorchRL class hides its arguments behind those of its metaclass."""
+    function = factory.__init__ if inspect.isclass(factory) else factory
+    return "num_envs" in inspect.signature(function).parameters
 
 
 def name_of(env: Any) -> str:

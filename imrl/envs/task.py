@@ -1,13 +1,12 @@
 """A problem, and what each side of the game sees of it."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 from tensordict import NestedKey
 
+from imrl.config import number
 from imrl.errors import ImrlError
 from imrl.keys import Keys
 
@@ -27,9 +26,7 @@ class Sensor:
     price: float
 
     def __post_init__(self) -> None:
-        price = self.price
-        if isinstance(price, bool) or not (isinstance(price, Real) and 0 <= price < math.inf):
-            raise ImrlError(f"a sensor's price must be a finite number from 0 up, not {price!r}.")
+        number("a sensor's price", self.price)
 
 
 @dataclass(frozen=True)

@@ -240,7 +240,7 @@ def _mask(engine: Engine, key: NestedKey, view: View) -> Lens:
     def in_a_row(seen: Any, info: Any) -> Tensor:
         return torch.cat([*parts(seen, info).values()], -1)
 
-    form, each = Form(repr(key), [sum(sizes)], "bool", role="mask"), engine.learners
+    form, each = Form(repr(key), [sum(sizes)], "bool"), engine.learners
     example = parts(engine.look(), engine.info)
     form.encoded(torch.cat([*example.values()], -1), (engine.count, *each))
     lengths = {at: part.shape[-1] for at, part in example.items()}

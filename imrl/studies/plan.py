@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from imrl.config import DEFAULTS, MOVABLE, SETUPS, Config, whole
+from imrl.config import BASELINES, DEFAULTS, MOVABLE, PAYMENTS, SETUPS, Config, whole
 from imrl.errors import ImrlError, suggestion
 from imrl.training import format_1
 from imrl.training.folder import RunFolder, safe_name, whole_batches
@@ -61,9 +61,10 @@ def plan(settings: dict[str, Any]) -> list[Config]:
     configs: dict[Path, Config] = {}
     for values in product(*(axes[name] for name in names)):
         chosen = dict(zip(names, values, strict=True))
-        # These two have no budget, and run once as the ends of the curve.
-        unbudgeted = chosen["setup"] in ("standard", "complete") and "budget" in chosen
-        if unbudgeted and chosen.pop("budget") != axes["budget"][0]:
+        # A baseline runs once for all the values of a setting that it has no use for.
+        unused = {*PAYMENTS} & {*varied} if chosen["setup"] in BASELINES else set()
+        unused |= {"budget"} & {*chosen} if chosen["setup"] in ("standard", "complete") else set()
+        if any(chosen.pop(name) != axes[name][0] for name in unused):
             continue
         config = Config(**fixed | chosen)
         shown = (f"{name}={getattr(config, name)}" for name in varied if name in chosen)

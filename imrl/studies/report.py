@@ -58,8 +58,8 @@ def report(
 
     Args:
         versus: the setup that the others are compared with. By default, the table's first.
-        threshold: the return that `frames_to_threshold` counts to. By default 0.9 on MiniGrid, and
-            elsewhere 90% of the way from the worst first return to the best setup's final one.
+        threshold: the return that `frames_to_threshold` counts to. By default 0.9 on a MiniGrid
+            id, and else 90% of the way from the worst first return to the best setup's final one.
         curves: follow the rows of training, as the paper does, or those of periodic evaluation.
     """
     if curves not in ("train", "eval") or not math.isfinite(threshold or 0):

@@ -41,10 +41,6 @@ def _mean(values: np.ndarray, axis: int) -> np.ndarray:
         return np.nansum(values, axis) / np.sum(~np.isnan(values), axis)
 
 
-def _median(values: np.ndarray, axis: int) -> np.ndarray:
-    return np.median(values, axis)
-
-
 def _resampled(
     values: np.ndarray, statistic: Callable[..., np.ndarray], stream: int = 0
 ) -> np.ndarray:
@@ -219,7 +215,7 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
             "return": estimate(final["return"]),
             "net_return": estimate(final["net_return"]),
             "area": estimate(final["area"]),
-            "frames_to_threshold": estimate(_if_complete(reached), _median),
+            "frames_to_threshold": estimate(_if_complete(reached), np.median),
         } | {
             f"{name}_gain": difference(final[name], other[name] if other else np.empty(0))
             for name in ("return", "area")

@@ -11,7 +11,7 @@ from typing import Any
 
 from joblib import cpu_count
 
-from imrl.config import Config
+from imrl.config import Config, whole
 from imrl.errors import ImrlError, Interrupted
 from imrl.studies.plan import lay_out, plan, read_study, root_of
 from imrl.studies.workers import Ended, cluster, in_a_worker, local, on_ray
@@ -53,8 +53,7 @@ def sweep(
     index, shards = shard
     if not 0 <= index < shards:
         raise ImrlError(f"a shard I/N needs 0 <= I < N, but got {index}/{shards}.")
-    if workers is not None and workers < 1:
-        raise ImrlError(f"workers must be 1 or more, not {workers}.")
+    workers = None if workers is None else whole("workers", workers)
     configs = plan((read_study(file) if file else {}) | settings)
     configs = in_a_worker(_runnable, configs) if ray_address is None else _runnable(configs)
     lay_out(configs)

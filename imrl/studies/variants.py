@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from imrl.config import BOOKKEEPING, Config
+from imrl.config import BOOKKEEPING, PAYMENTS, Config
 from imrl.studies.runs import Record
 from imrl.training import format_1
 
-DIALS = ("budget", "inquiry_rate", "fixed_price", "channel_cost")  # settings that move EQ
+DIALS = ("budget", "inquiry_rate", *PAYMENTS)  # settings that move EQ
 _NOT_A_VARIANT = BOOKKEEPING | {"env", "setup", "seed", "format_version", "run_id"}
 _LENGTH = ("frames", "anneal_start", "anneal_end", "earlier_frames")
 _LABEL = re.compile(
@@ -82,7 +82,8 @@ def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
         return format_1.defaults(preset, frames)
     # Free episodes keep the schedule of the run's first length, unless it was shortened.
     config = Config(preset=preset, frames=min([frames, *settings.get("earlier_frames", ())]))
-    return config.model_dump() | {"free_frames": config.free_end}
+    spread = config.spread or settings.get("budget") is not None
+    return config.model_dump() | {"free_frames": config.free_end, "spread": spread}
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -157,7 +158,7 @@ def _name(runs: list[Record], variants: list[Variant]) -> None:
     for run, variant in zip(runs, variants, strict=True):
         shown = {name: f"{name}={value}" for name, value in sorted(variant.items() - usual)}
         # Selling at a fixed price, or for a fee, is another method than keeping a budget.
-        methods = [name for name in DIALS[2:] if name in shown]
+        methods = [name for name in PAYMENTS if name in shown]
         rest = [text for name, text in shown.items() if name not in DIALS]
         run.family = " ".join([run.setup, *methods, *rest])
         run.setup = " ".join([run.setup, *shown.values()])

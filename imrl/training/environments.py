@@ -1,6 +1,5 @@
 """A run's environments: the one that it trains on, a stand-in for it, and those of evaluations."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,9 +12,8 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from imrl.config import DEFAULTS, Config, is_unnamed
 from imrl.envs import Scales, TaskEnv, blank_env, identify, make_env, require_same_task
-from imrl.envs.sources import layers
+from imrl.envs.sources import layers, takes_num_envs
 from imrl.errors import ImrlError
-from imrl.seeding import forked_rngs
 from imrl.training.folder import RunFolder, read_json, reading, write_json
 from imrl.training.setups import critic_input
 
@@ -40,8 +38,7 @@ def open_env(
     on_gpu = config.device != "cpu"
     if on_gpu and (torch.device(config.device).index or 0) >= torch.cuda.device_count():
         raise ImrlError(f"PyTorch finds no device {config.device!r}. Use the device 'cpu'.")
-    with forked_rngs():
-        env = make_env(source, num_envs, seed, usual=DEFAULTS.num_envs, processes=processes)
+    env = make_env(source, num_envs, seed, usual=DEFAULTS.num_envs, processes=processes)
     env.known_scales = Scales(*scales) if scales else None
     env.task.measured["scalable"] = _is_scalable(env)
     if config.setup == "standard" and critic_input(config, env) != env.task.state_key:
@@ -75,7 +72,7 @@ def _is_scalable(env: TaskEnv) -> bool:
         return False
     if isinstance(source, VectorEnv | EnvBase):
         return False
-    return isinstance(source, str) or "num_envs" in inspect.signature(source).parameters
+    return isinstance(source, str) or takes_num_envs(source)
 
 
 def obstacle(config: Config, allow_import: bool) -> str | None:

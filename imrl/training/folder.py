@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
-from imrl.config import Config, is_unnamed
+from imrl.config import Config, is_lost
 from imrl.errors import ImrlError
 from imrl.training import format_1
 
@@ -92,9 +92,14 @@ class RunFolder:
         command = f"imrl train --resume {shlex.quote(str(self.path))}"
         with suppress(ImrlError):
             config = self.read_config()[0]
-            if is_unnamed(config.env):  # which no command can make again
-                return f"imrl.train(resume={str(self.path)!r}, env=...)"
-            if trusted and (":" in config.env or config.factory):
+            objects = ["env"] * is_lost(config.env) + self.notes().get("objects", [])
+            names = {"env": ":" in config.env, "setup": config.factory}
+            imports = trusted and any(names[each] for each in names.keys() - objects)
+            if objects:  # which no command can make again
+                given = [f"{each}=..." for each in ("env", "setup", "critic") if each in objects]
+                given += ["allow_import=True"] * imports
+                return f"imrl.train(resume={str(self.path)!r}, {', '.join(given)})"
+            if imports:
                 return f"{command} --allow-import"
         return command
 
@@ -181,7 +186,8 @@ class RunFolder:
     def read_summary(self, frames: int) -> dict[str, Any] | None:
         """The summary, if the run has finished `frames` frames."""
         summary = read_json(self.summary) if self.summary.exists() else None
-        return summary if summary and summary.get("frames", frames) >= frames else None
+        with reading(self.summary):
+            return summary if summary and summary.get("frames", frames) >= frames else None
 
     def read_rows(self) -> list[dict[str, Any]]:
         """The rows of metrics, less a last one that is still being written."""

@@ -27,7 +27,7 @@ MOSTLY_WALL: dict[str, Any] = {"fill": False, "hatch": "/////", "edgecolor": GRE
 def film(stage: Stage, player: Player, number: int) -> list[tuple[Image.Image, int]]:
     """The next episode of MiniGrid's own environment: each frame, and its milliseconds."""
     env: Any = stage.env
-    task, step = world(env.engine.tasks[0]), env.reset()
+    task, step = world(env.engine.envs[0]), env.reset()
     tile = max(8, WIDTH // task.width)
     frames: list[tuple[Image.Image, int]] = []
     totals, ended = np.zeros(3), False
@@ -74,7 +74,7 @@ def _added(taken: TensorDictBase, stage: Stage) -> np.ndarray:
 def draw_map(stage: Stage, player: Player) -> Figure:
     """What the learner asked, paid and would have paid in each cell, over one round of `stage`."""
     env: Any = stage.env
-    grids: np.ndarray = env.engine.look()["state"].numpy()[:, :-1, :, 0]  # it changes in place
+    grids: np.ndarray = env.engine.grids[:, :-1, :, 0]  # it changes in place
     places: list[np.ndarray] = []
 
     def placed(step: TensorDictBase) -> TensorDictBase:

@@ -3,14 +3,11 @@
 import re
 from typing import Any
 
-from tensordict.nn import TensorDictModuleBase
-
-from imrl.config import SETUPS, Config, env_name, is_unnamed
-from imrl.envs import TaskEnv
+from imrl.config import SETUPS, Config, env_name, is_lost
 from imrl.errors import ImrlError
 from imrl.training.environments import TRUST
 from imrl.training.folder import RunFolder
-from imrl.training.trainer import Factory
+from imrl.training.setups import Factory, checked
 
 
 def setup_name(factory: Factory) -> str:
@@ -23,22 +20,8 @@ def setup_name(factory: Factory) -> str:
 
 def objects(factory: Factory | None, critic: Any) -> list[str]:
     """The arguments of `train` that a folder has no name to import by."""
-    lost = factory and (is_unnamed(name := env_name(factory)) or name.startswith("__main__:"))
+    lost = factory and is_lost(env_name(factory))
     return ["setup"] * bool(lost) + ["critic"] * (critic is not None)
-
-
-def checked(factory: Factory) -> Factory:
-    """`factory`, called as one that is given by name is."""
-    if isinstance(factory, TensorDictModuleBase):
-        raise ImrlError("setup takes a function from (config, env) to a policy, not the policy.")
-
-    def make(config: Config, env: TaskEnv) -> Any:
-        policy = factory(config.replace(setup="immarl"), env)
-        if not isinstance(policy, TensorDictModuleBase):
-            raise ImrlError(f"setup must return a policy, not {type(policy).__name__}.")
-        return policy
-
-    return make
 
 
 def stored_factory(

@@ -18,8 +18,8 @@ from imrl.training.checkpoint import fitting, read_checkpoint
 from imrl.training.environments import obstacle, open_env, stand_in
 from imrl.training.folder import RunFolder
 from imrl.training.migration import migration
-from imrl.training.own import Factory, stored_factory
-from imrl.training.setups import make_policy
+from imrl.training.own import stored_factory
+from imrl.training.setups import Factory, make_policy
 
 if TYPE_CHECKING:
     from imrl.training.agent import Agent

@@ -36,6 +36,7 @@ from imrl.objectives import MosaicPPOLoss
 from imrl.training.networks import make_network, make_trunk
 
 Chain = list[TensorDictModuleBase]
+Factory = Callable[[Config, TaskEnv], TensorDictModuleBase]
 
 
 def make_policy(
@@ -47,10 +48,7 @@ def make_policy(
     Call `env.carry(policy)` before collecting.
     """
     if gate is None and config.factory:
-        policy = load_factory(config.factory)(config.replace(setup="immarl"), env)
-        if not isinstance(policy, TensorDictModuleBase):
-            raise ImrlError(f"{config.factory} must return a policy, not {type(policy).__name__}.")
-        return policy
+        return checked(load_factory(config.factory))(config, env)
     builder = _Builder(config if gate is None else config.replace(setup="immarl"), env, gate)
     return TensorDictSequential(*builder.trunks.values(), *builder.chain())
 
@@ -223,7 +221,21 @@ def context_of(policy: nn.Module) -> dict[NestedKey, int]:
     )
 
 
-def load_factory(name: str) -> Callable[[Config, TaskEnv], TensorDictSequential]:
+def checked(factory: Factory) -> Factory:
+    """A user's `factory`, which gets the config of `immarl` and must return a policy."""
+    if isinstance(factory, TensorDictModuleBase):
+        raise ImrlError("setup takes a function from (config, env) to a policy, not the policy.")
+
+    def make(config: Config, env: TaskEnv) -> Any:
+        policy = factory(config.replace(setup="immarl"), env)
+        if not isinstance(policy, TensorDictModuleBase):
+            raise ImrlError(f"setup must return a policy, not {type(policy).__name__}.")
+        return policy
+
+    return make
+
+
+def load_factory(name: str) -> Factory:
     """Import `package.module:factory`."""
     if not callable(factory := imported(name, "setup")):
         raise ImrlError(f"the setup {name!r} must be a function of a config and an environment.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from imrl.config import BASELINES, MOVABLE, Config, env_name, is_unnamed
+from imrl.config import BASELINES, MOVABLE, PAYMENTS, Config, env_name, is_unnamed
 from imrl.envs import Scales, TaskEnv
 from imrl.errors import ImrlError
 from imrl.seeding import forked_rngs
@@ -24,8 +24,9 @@ from imrl.training.folder import RunFolder, whole_batches
 from imrl.training.footprint import require_room
 from imrl.training.loop import Callback, Loop
 from imrl.training.migration import migration
-from imrl.training.own import Factory, checked, objects, require_critic, setup_name, stored_factory
+from imrl.training.own import objects, require_critic, setup_name, stored_factory
 from imrl.training.run import Run
+from imrl.training.setups import Factory, checked
 from imrl.training.tracking import placed, sweep_settings
 from imrl.training.trainer import Trainer
 
@@ -78,7 +79,7 @@ def _start(
     config: Config, source: Any, setup: Factory | None, critic: Any, loop: Callable[..., Loop]
 ) -> Run:
     if config.setup in BASELINES:
-        for name in ("fixed_price", "channel_cost"):
+        for name in PAYMENTS:
             if getattr(config, name) != Config.model_fields[name].default:
                 raise ImrlError(f"{name} has no use in {config.setup!r}, which pays nothing.")
     if config.out is not None:

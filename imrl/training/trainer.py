@@ -1,7 +1,6 @@
 """Everything that changes while a run trains, and one batch of that training."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,12 +14,10 @@ from imrl.modules import advance_schedules
 from imrl.objectives import PPOUpdate
 from imrl.seeding import seed_all
 from imrl.training.rollouts import Rollouts
-from imrl.training.setups import make_loss, make_policy
+from imrl.training.setups import Factory, make_loss, make_policy
 from imrl.transforms import InformationMarket, InformationMetrics, MetricLog
 
 TRACE_FROM, COMPILE_FROM = 40_000, 1_000_000  # frames
-
-Factory = Callable[[Config, TaskEnv], TensorDictModuleBase]
 
 
 def _soonest(config: Config) -> Compile:

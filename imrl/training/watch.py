@@ -10,7 +10,6 @@ from PIL import Image
 
 from imrl.config import is_unnamed, whole
 from imrl.envs import make_env
-from imrl.errors import ImrlError
 from imrl.seeding import held_out
 from imrl.training.evaluation import Demand, Price
 from imrl.training.folder import RunFolder
@@ -81,8 +80,7 @@ def watch(
         price, budget, greedy, seed: as in `evaluate`. A run keeps its own price or budget.
         episodes: by default 4 on MiniGrid, and elsewhere as many as fill 200 steps, up to 32.
     """
-    if episodes is not None and (episodes := whole("episodes", episodes)) > MOST_EPISODES:
-        raise ImrlError(f"episodes cannot be {episodes}: a picture holds at most {MOST_EPISODES}.")
+    episodes = None if episodes is None else whole("episodes", episodes, most=MOST_EPISODES)
     run = subject if isinstance(subject, Run) else load(subject)
     count = MAPPED_EPISODES if run.env.on_grid else run.config.final_episodes  # to find a budget
     with staged(run, None, count, seed, greedy=greedy) as stage:

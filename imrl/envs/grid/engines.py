@@ -105,7 +105,7 @@ class MiniGridEngine(InTurnEngine):
         self, envs: list[gymnasium.Env], levels: Sequence[int] | None, *, codes: bool, alone: bool
     ) -> None:
         super().__init__(envs)
-        self.tasks, self.levels, self.codes, self.alone = envs, levels, codes, alone
+        self.levels, self.codes, self.alone = levels, codes, alone
         self.reseeds = any(isinstance(each, ReseedWrapper) for each in layers(envs[0]))
         task = world(envs[0])
         self.grids = np.zeros((self.count, task.width + 1, task.height, 3), np.uint8)
@@ -130,7 +130,7 @@ class MiniGridEngine(InTurnEngine):
 
     def _encode(self, which: np.ndarray) -> None:
         for at in filter(range(self.count)[self.own].__contains__, which.tolist()):
-            self.grids[at] = encode_state(world(self.tasks[at]))
+            self.grids[at] = encode_state(world(self.envs[at]))
 
     def look(self) -> Any:
         seen = self._added(super().look(), torch.from_numpy(self.grids[self.own]))
