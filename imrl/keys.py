@@ -155,6 +155,12 @@ def require_known_to_market(tensordict: TensorDictBase, *keys: NestedKey) -> Non
             )
 
 
+def played(batch: TensorDictBase, keys: Keys) -> Tensor:
+    """`[*B, 1]`, and false at a frame with no active learner, such as one spent on a reset."""
+    done = read(batch, upcoming("done"))
+    return batch.get(keys.active, done | True).reshape(*batch.shape, -1).any(-1, keepdim=True)
+
+
 def inquiry_of(tensordict: TensorDictBase, keys: Keys, shape: tuple[int, ...]) -> Tensor:
     """What each learner buys. One that is not active pays nothing, and so gets nothing."""
     inquiry = shaped(read(tensordict, keys.inquiry), shape, keys.inquiry)

@@ -39,7 +39,7 @@ def test_a_kept_message_may_not_be_rebuilt_from_the_present_state():
         imrl.MessageMemory(4, message, spec)
 
 
-def test_a_collector_carries_a_double_policys_memory_as_doubles():
+def test_a_collector_carries_what_double_weights_write_as_doubles():
     env = imrl.make_env(imrl.tasks.Lake, 2)
     policy = imrl.make_policy(imrl.Config(**BOTH), env).double()
     options = {"frames_per_batch": 4, "auto_register_policy_transforms": False}

@@ -39,9 +39,6 @@ def stock(inputs, in_keys, out_key, distribution):
     )
 
 
-SHARED = {"loss_price": {"price"}, "loss_critic": {"critics"}, "loss_trust_region": {"message"}}
-
-
 @pytest.mark.parametrize(
     "settings", [{}, {"preset": "paper"}, {"setup": "random"}, {"setup": "standard"}]
 )

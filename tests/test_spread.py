@@ -158,22 +158,37 @@ def test_no_gate_is_sure_enough_to_buy_far_above_its_trained_range():
 
 @pytest.fixture
 def market():
+    return of_every_kind()
+
+
+def of_every_kind(**settings):
     """A default loss, and a batch with episodes of every kind."""
-    config, env = imrl.Config(free_frames=0), imrl.make_env("imrl.tasks:Doors", 2000, 0)
+    config = imrl.Config(free_frames=0, **settings)
+    env = imrl.make_env("imrl.tasks:Doors", 2000, 0)
     policy = imrl.make_policy(config, env)
     with torch.no_grad():
         batch = imrl.InformationMarket()(env.carry(policy).rollout(1, policy))
     return imrl.make_loss(config, env, policy), batch
 
 
-def test_the_learner_learns_nothing_where_the_explorer_sets_the_price(market):
-    loss, batch = market
+@pytest.mark.parametrize("dru", ["binary", "relaxed"])
+def test_the_learner_learns_nothing_where_the_explorer_sets_the_price(dru):
+    loss, batch = of_every_kind(dru=dru)
     own = loss.advantage(batch)[batch["price_kind"][..., 0] == OWN]
     sum(term for name, term in loss(own).items() if name.startswith("loss_")).backward()
     learners = [*find(loss, imrl.InquiryGate), *find(loss, imrl.MosaicActor)]
     learners.append(find(loss, imrl.MosaicCritic)[0].nets[0])
     assert not any(each.grad.any() for part in learners for each in part.parameters())
     assert all(each.grad.any() for each in find(loss, imrl.InformationValue)[0].parameters())
+
+
+def test_normalising_a_minibatch_gives_the_learner_no_advantage_at_the_explorers_price(market):
+    loss, batch = market
+    loss.normalize_advantage, loss.reduction = True, "none"
+    loss.advantage(batch)["explorer", "advantage"].zero_()
+    batch["learner", "advantage"] += batch["price_kind"] != OWN
+    loss.markdown_coeff = 0
+    assert not loss(batch)["loss_objective"][batch["price_kind"][..., 0] == OWN].any()
 
 
 def test_dear_episodes_do_not_drown_cheap_ones(market):
@@ -243,3 +258,27 @@ def test_an_episode_that_outlasts_the_fade_draws_again():
         (policy(step)["price_kind"] == FREE).float().mean().item() for _ in range(SHORTEST_LIFE)
     ]
     assert set(free[:-1]) == {1} and free[-1] < 0.3
+
+
+def test_the_log_counts_a_long_episode_only_if_it_was_at_the_own_price_throughout(monkeypatch):
+    monkeypatch.setattr("imrl.modules.spread.SHORTEST_LIFE", 2)
+    parts = imrl.FixedPrice(0.25), imrl.PriceSpread(free_frames=0), imrl.RandomGate(1)
+    act = TensorDictModule(lambda price: price[..., 0].long() * 0, ["price"], ["action"])
+    policy, env = TensorDictSequential(*parts, act), imrl.make_env(own_tasks.Plain, 400, 0)
+    batch = env.carry(policy).rollout(4, policy)
+    own = (batch["price_kind"] == OWN)[..., 0]
+    row = imrl.MetricLog().add(imrl.InformationMetrics()(imrl.InformationMarket()(batch))).row()
+    assert row["paid"] == 4 * 0.25 and row["episodes"] == own[:, 0].sum() < own[:, -1].sum()
+
+
+def test_frames_spent_on_a_reset_are_no_episodes():
+    policy, step = offered(0, 10)
+    active = torch.arange(10).view(10, 1) < 5
+    after = {"reward": active * 1.0, "done": torch.ones(10, 1) > 0, "terminated": ~active}
+    step.update({"active": active, "next": after | {"price_draw": step["price_draw"]}})
+    critic = imrl.MosaicCritic(torch.nn.Identity(), adaptive=True)
+    critic.begin(step, torch.tensor(0.9))
+    assert critic.origins.item() == pytest.approx(0.6 / (1 - 0.9))
+    step["next", "reward"][2:] = 0  # two rewards in five episodes, which is not rare
+    imrl.advance_schedules(policy, 50, step)
+    assert policy[2].free_share == 0.5

@@ -44,6 +44,12 @@ def test_a_baseline_runs_once_for_all_the_prices_that_it_would_not_pay(tmp_path)
     ]
 
 
+def test_a_study_at_one_price_can_take_another(tmp_path):
+    for prices in ([1], [1, 2]):
+        lay_out(plan({"setups": "standard", "fixed_price": prices, "out": tmp_path}))
+    assert [each.name for each in tmp_path.glob("*/*")] == ["standard"]
+
+
 def test_a_summary_with_no_number_of_frames_is_damaged(tmp_path):
     (tmp_path / "summary.json").write_text('{"frames": null}')
     with pytest.raises(imrl.ImrlError, match=r"summary\.json is damaged"):

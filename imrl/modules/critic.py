@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from imrl.config import number
 from imrl.errors import ImrlError
-from imrl.keys import KEYS, Keys, key_sets, read, shaped, upcoming
+from imrl.keys import KEYS, Keys, key_sets, played, read, shaped, upcoming
 from imrl.modules.base import run_net
 
 FOLLOWING = 0.05  # of the way to a batch's unit and origin
@@ -83,11 +83,12 @@ class MosaicCritic(TensorDictModuleBase):
         it overdoes in unfamiliar states.
         """
         rewards, done = (read(batch, upcoming(key)) for key in (self.sets[0].reward, "done"))
-        ending = batch.get(upcoming("terminated"), done).float().mean()
-        deviation, mean = torch.std_mean(rewards, correction=0)
+        real = played(batch, self.sets[0]).squeeze(-1)
+        ending = batch.get(upcoming("terminated"), done)[real].float().mean()
+        deviation, mean = torch.std_mean(rewards[real], correction=0)
         flat = (mean.abs() - deviation).relu()
         worth = (mean.maximum(-flat) - HOPE * flat) / (1 - gamma * (1 - ending)).clamp(min=1e-3)
-        worths = worth.repeat(len(self.origins))
+        worths = worth.nan_to_num().repeat(len(self.origins))
         worths[1:] *= rewards.numel() / batch.numel()  # an explorer has every learner's reward
         self.origins.copy_(worths.where(self.origins == 0, self.origins))
 

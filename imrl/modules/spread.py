@@ -19,6 +19,7 @@ from imrl.keys import (
     chance_of,
     cost_of,
     key_sets,
+    played,
     read,
     upcoming,
 )
@@ -48,7 +49,7 @@ class PriceSpread(MosaicModule):
     | `OWN` | What it was. The log reports these episodes, and an explorer learns from them |
 
     Ranged prices are log-uniform: some over the window, and some near the price that sells.
-    An episode that is long beside `free_frames` draws again now and then.
+    An episode that is long beside `free_frames` draws again now and then, unless it began as `OWN`.
 
     Put it after every price and fee, and before the gates. Give `"price_level"` to the actor and
     the critic as `context`, and call `advance_schedules` after each batch. The environment must
@@ -111,7 +112,7 @@ class PriceSpread(MosaicModule):
             draw = self._draw(tensordict, like)
         else:
             draw = like.new_full((*like.shape[:-1], 2 + len(self.sets)), OWN)
-        kind = draw[..., :1]
+        kind = draw[..., :1].clamp(max=OWN)
         if training:
             own = kind == OWN
             for at, keys in enumerate(self.sets, start=1):
@@ -133,7 +134,10 @@ class PriceSpread(MosaicModule):
         return tensordict.set(self.draw_key, draw)
 
     def _draw(self, tensordict: TensorDictBase, like: Tensor) -> Tensor:
-        """Each learner's kind of episode, its ranged prices and their age. A reset leaves 0."""
+        """Each learner's kind of episode, its ranged prices and their age. A reset leaves 0.
+
+        An episode that begins as `OWN` stays so, for the log. A later turn at it is `OWN + 1`.
+        """
         shape = (*tensordict.batch_size, *[1] * (like.ndim - tensordict.ndim))
         luck = torch.rand(shape, dtype=like.dtype, device=like.device).expand_as(like)
         paid = luck >= self.free_share
@@ -142,14 +146,14 @@ class PriceSpread(MosaicModule):
         near = (self.usual + NEAR * (2 * place - 1)).clamp(self.top - WIDTH, self.top)
         logarithm = near.where(torch.rand_like(like) < NEAR_SHARE, self.top - WIDTH * place)
         prices = (logarithm + self.middle).exp() * paid
-        new = torch.cat([paid.to(like.dtype) + own + FREE, prices, torch.zeros_like(like)], -1)
-        old = tensordict.get(self.draw_key, None)
-        if old is None:
-            return new
-        old = torch.cat([old[..., :-1], old[..., -1:] + 1], -1)
+        old = tensordict.get(self.draw_key, like.new_zeros(*like.shape[:-1], 2 + len(self.sets)))
+        was, age = old[..., :1], old[..., -1:] + 1
+        kind = FREE + paid.to(like.dtype) + own + (own & (was != 0))
+        new = torch.cat([kind, prices, torch.zeros_like(like)], -1)
         # Episodes that outlast the fade would stay free for ever.
         longest = max(SHORTEST_LIFE, self.free_frames // (3 * tensordict.numel()))
-        return new.where((old[..., :1] == 0) | (old[..., -1:] >= longest), old)
+        due = (was == 0) | ((age >= longest) & (was != OWN))
+        return new.where(due, torch.cat([old[..., :-1], age], -1))
 
     @torch.no_grad()
     def advance(self, frames: int, batch: TensorDictBase | None = None) -> None:
@@ -159,7 +163,7 @@ class PriceSpread(MosaicModule):
         if batch is not None:
             # While rewards are rare, payments would drown them, so the fade waits for a while.
             rewards, ends = (read(batch, upcoming(key)) for key in (self.sets[0].reward, "done"))
-            rare = (rewards != 0).sum() <= RARE * ends.sum()
+            rare = (rewards != 0).sum() <= RARE * (ends & played(batch, self.sets[0])).sum()
             self.waited.add_(passed * rare).clamp_(max=self.free_frames)
         done = (frames - self.waited) / self.free_frames if self.free_frames else 1
         self.free_share.fill_(1).sub_(done).clamp_(LAST_FREE_SHARE, 1)
@@ -170,14 +174,14 @@ class PriceSpread(MosaicModule):
         read(batch, upcoming(self.draw_key), UNCARRIED)
         for at, keys in enumerate(self.sets):
             kind, logarithm = read(batch, keys.kind), cost_of(batch, keys).log() - self.middle
-            dear = (kind == RANGED) & (logarithm > self.top[at] - WIDTH / 8)
-            dear, ended = dear & batch.get(keys.active, True), read(batch, ("next", "done"))
+            active, ended = batch.get(keys.active, True), read(batch, ("next", "done"))
+            dear = (kind == RANGED) & (logarithm > self.top[at] - WIDTH / 8) & active
             asked = (dear & (chance_of(batch, keys) > 0.5)).sum()
             episodes = (dear & (ended if keys.group is None else ended.unsqueeze(-2))).sum()
             move = torch.where(asked > DEMAND * episodes, stride, -stride) * dear.any()
             self.top[at] = top = (self.top[at] + move).clamp(LOWEST_TOP, HIGHEST_TOP)
             low = top - WIDTH
-            sold = (kind == OWN) * chance_of(batch, keys)
+            sold = ((kind == OWN) & active) * chance_of(batch, keys)
             usual = (logarithm.clamp(low, top) * sold).sum() / sold.sum()
             self.usual[at] += 0.1 * (usual - self.usual[at]).nan_to_num()
             if beside(keys.price, "log_prob") not in batch.keys(True):  # it trains on a fixed one

@@ -120,11 +120,12 @@ class GameLoss(ClipPPOLoss):
         read(batch, key, "Call loss.advantage(batch) first, or name yours by set_keys.")
         return batch
 
-    def _advantage(self, batch: TensorDictBase, key: NestedKey) -> Tensor:
+    def _advantage(self, batch: TensorDictBase, key: NestedKey, taught: Any) -> Tensor:
         advantage = self._each(batch, read(batch, key))
         if not self.normalize_advantage or batch.numel() < 2:
             return advantage
-        centred, deviation = centre(advantage, self._counted(batch, advantage), batch.ndim, 1)
+        counted = (self._counted(batch, advantage).unsqueeze(-1) & taught).squeeze(-1)
+        centred, deviation = centre(advantage, counted, batch.ndim, 1)
         return centred / deviation.clamp(min=1e-6)
 
     def _each(self, batch: TensorDictBase, values: Tensor) -> Tensor:

@@ -94,11 +94,11 @@ class MosaicPPOLoss(GameLoss):
         objective: dict[str, Any] = defaultdict(int)
         log: dict[str, Any] = defaultdict(int)
 
-        taught, _ = self.advantage.lessons(batch)
+        taught, selling = self.advantage.lessons(batch)
 
         # The learner acts.
         action = decisions[chain.action]
-        advantage = self._advantage(batch, self.tensor_keys.advantage)
+        advantage = self._advantage(batch, self.tensor_keys.advantage, taught)
         objective["action_objective"], log["kl_approx"] = self._clipped(action, advantage)
         if self.hold and not action.sample.is_floating_point():
             objective["action_objective"] += self.hold * _doubt(action).view_as(advantage)
@@ -113,13 +113,13 @@ class MosaicPPOLoss(GameLoss):
             log["gate_kl_approx"] += moved
         for keys in chain.relaxed:
             cost = batch.get(keys.cost, cost_of(batch, keys))
-            objective["gate_payment"] += (read(now, keys.inquiry) * cost).squeeze(-1)
+            objective["gate_payment"] += (read(now, keys.inquiry) * cost * taught).squeeze(-1)
 
         # Each explorer sets a price, on its own advantage, in the episodes that charge it.
         for keys in chain.prices:
             price, charged = decisions[keys.price], batch.get(keys.kind, OWN) == OWN
-            earned = self._advantage(batch, explorers[keys].advantage).unsqueeze(-1) * charged
-            term, moved = self._clipped(price, earned.squeeze(-1))
+            earned = self._advantage(batch, explorers[keys].advantage, selling)
+            term, moved = self._clipped(price, (earned.unsqueeze(-1) * charged).squeeze(-1))
             objective["price_objective"] += term
             log["price_kl_approx"] += moved
             if self.spread:
@@ -131,7 +131,7 @@ class MosaicPPOLoss(GameLoss):
 
         # A message learns through the action that it leads to, and stays near the one collected.
         for keys in self.rerouted:
-            earned = self._advantage(batch, explorers[keys].advantage)
+            earned = self._advantage(batch, explorers[keys].advantage, selling)
             term, _ = self._clipped(chain.through(keys, now, messages), earned)
             objective["message_objective"] += term
         for keys in chain.messages if self.trust_region else ():

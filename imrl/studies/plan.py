@@ -125,6 +125,7 @@ def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
     held = dict(stored.extended(max(stored.frames, wanted.frames)))
     asked = dict(wanted) | wanted.schedules
     free = {"out", "frames", "wandb_group", *MOVABLE, *unchanged, *unplaced}  # a study may move
+    free |= {*PAYMENTS} if wanted.setup in BASELINES else set()
     if old := folder.notes().get("format_1"):  # it was laid out with that format's defaults
         held |= {name: old.get(name, value) for name, value in format_1.defaults().items()}
         asked = format_1.defaults(wanted.preset) | wanted.model_dump(exclude_unset=True)

@@ -205,7 +205,9 @@ class MetricLog:
         self.ended += int(
             (totals[ended][..., 3] > 0).reshape(-1, own[(0,) * batch.ndim].numel()).any(1).sum()
         )
-        self.episodes.append(totals[ended & own.reshape(*ended.shape, -1).any(-1)].cpu())
+        draw = batch.get(self.sets[0].draw, None)  # which tells an episode that was wholly `OWN`
+        whole = own if draw is None else own & (draw[..., :1] == OWN)
+        self.episodes.append(totals[ended & whole.reshape(*ended.shape, -1).any(-1)].cpu())
         for keys, trade in zip(self.sets, self.trade.view(-1, 5), strict=True):
             price, inquiry = batch.get(keys.price, None), batch.get(keys.inquiry, None)
             if price is not None and inquiry is not None:
