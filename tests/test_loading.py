@@ -1,10 +1,13 @@
 """A run opens without its environment, and knows its task from others."""
 
 import sys
+from collections import Counter
 
 import gymnasium
 import pytest
 import torch
+from own_tasks import variant
+from torchrl.envs import GymWrapper
 
 import imrl
 from imrl import ImrlError
@@ -86,3 +89,33 @@ def test_an_evaluation_takes_a_large_batch_only_where_one_is_cheap(source, size)
     whole = None if "MiniGrid" in str(source) else lambda x: x
     task = imrl.Task(source, observation=whole, state=whole)
     assert evaluation_env(config, task, 300, 0).batch_size == (size,)
+
+
+def counted(calls):
+    """Episodes of 1 or 9 steps, from a class that counts what is asked of it."""
+
+    def draw(self):
+        self.steps = self.steps if self.t else int(self.np_random.choice([1, 9]))
+        calls["step"] += self.t > 0
+        return 0
+
+    return variant(__init__=lambda self: calls.update(["made"]), draw=draw)
+
+
+def test_a_run_makes_one_batch_to_evaluate_and_opens_without_playing(tiny, tmp_path):
+    make = counted(calls := Counter())
+    imrl.train(**tiny | {"env": make, "num_envs": 100}, out=tmp_path)
+    assert calls["made"] < 3 * 100
+    calls.clear()
+    imrl.load(tmp_path, env=make)
+    assert calls == {"made": 1}
+
+
+def test_an_evaluation_spares_torchrl_environments_that_have_finished():
+    make = counted(calls := Counter())
+    env = imrl.make_env(lambda: GymWrapper(make(), categorical_action_encoding=True), 12, 0)
+    assert calls["made"] < 1.5 * 12
+    policy = imrl.make_policy(imrl.Config(), env)
+    calls.clear()
+    steps = imrl.evaluate(policy, env, episodes=12)["steps"]
+    assert 1 < steps < 9 and calls["step"] == round(12 * steps)

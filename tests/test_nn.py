@@ -61,6 +61,14 @@ def test_images_are_read_with_their_channels_at_either_end(shape):
     assert encoder(torch.zeros(2, 4, *shape, dtype=torch.uint8)).shape == (2, 4, 5)
 
 
+def test_each_of_many_pictures_is_encoded_as_it_is_alone():
+    encoder, pictures = (
+        ImageEncoder((8, 8), torch.tensor(0), torch.tensor(1)),
+        torch.randn(2, 300, 8, 8),
+    )
+    torch.testing.assert_close(encoder(pictures)[1, -1], encoder(pictures[1, -1]))
+
+
 def test_the_centred_encoder_turns_with_the_learner():
     def key_adds(x, y, heading, key_at):
         state = torch.zeros(2, 8, 7, 3, dtype=torch.uint8)

@@ -57,8 +57,8 @@ class Engine:
         """The present observation: a tensor, or a mapping of them. The next step may change it."""
         raise NotImplementedError
 
-    def infos(self) -> Sequence[Any]:
-        """The `info` that came with each environment's present observation."""
+    def infos(self, only: Any = None) -> Sequence[Any]:
+        """The `info` of each environment's present observation, or at least its entry `only`."""
         return [{}]
 
     def flags(self) -> dict[str, Array]:

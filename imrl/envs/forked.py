@@ -63,7 +63,7 @@ class ForkedEngine(Engine):
     def look(self) -> Any:
         return _mapped(torch.from_numpy, self.seen)
 
-    def infos(self) -> Sequence[Any]:
+    def infos(self, only: Any = None) -> Sequence[Any]:
         self.told = self.told or list(chain(*self._ask("infos")))
         return self.told
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import gymnasium
@@ -17,7 +18,7 @@ from imrl.envs.answers import Answers
 from imrl.envs.copying import own_generators, reseed
 from imrl.envs.engine import Array, Engine, Outcome
 from imrl.envs.forms import as_array
-from imrl.envs.info import row_of
+from imrl.envs.info import rows_of
 from imrl.errors import ImrlError
 
 _SEEDS = 2**31  # a vector environment adds to its seed, and some take only 32 bits
@@ -105,7 +106,7 @@ class InTurnEngine(_GymnasiumEngine):
     def look(self) -> Any:
         return _tensors(_stacked(self.seen[self.own], self.space), self.space)
 
-    def infos(self) -> Sequence[Any]:
+    def infos(self, only: Any = None) -> Sequence[Any]:
         return [info or {} for info in self.told[self.own]]
 
     def close(self) -> None:
@@ -181,9 +182,13 @@ class VectorEngine(_GymnasiumEngine):
     def look(self) -> Any:
         return _tensors(self.seen, self.space)
 
-    def infos(self) -> Sequence[Any]:
-        mask, other = self.overruled or (np.zeros(self.count, np.bool_), {})
-        return [row_of(other if mask[at] else self.told, at) for at in range(self.count)]
+    def infos(self, only: Any = None) -> Sequence[Any]:
+        rows = rows_of(self.told, self.count, only)
+        if self.overruled:
+            mask, other = self.overruled
+            for at, row in compress(enumerate(rows_of(other, self.count, only)), mask):
+                rows[at] = row
+        return rows
 
     def flags(self) -> dict[str, Array]:
         return {"active": self.active[:, None]} if self.resets_late else {}

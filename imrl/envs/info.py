@@ -1,6 +1,7 @@
 """Gymnasium's `info`, for the views that read it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,17 @@ from imrl.errors import ImrlError
 class Info(Mapping[str, Any]):
     """The present `info` of all environments, as a mapping of tensors `[B, ...]`.
 
-    An entry is stacked only when it is read, so the others may hold anything. `rows` gives each
-    environment's own dict, and `used` gathers the path of every entry that was read.
+    An entry is stacked only when it is read, so the others may hold anything. `rows` is as
+    `Engine.infos`, and `used` gathers the path of every entry that was read.
     """
 
-    def __init__(self, rows: Callable[[], Sequence[Any]]) -> None:
+    def __init__(self, rows: Callable[[Any], Sequence[Any]]) -> None:
         self.rows = rows
         self.path: tuple[str, ...] = ()
         self.used: set[tuple[str, ...]] = set()
 
     def __getitem__(self, name: str) -> Any:
-        rows, path = self.rows(), (*self.path, name)
+        rows, path = self.rows(name), (*self.path, name)
         label = "info" + "".join(f"[{each!r}]" for each in path)
         if not all(name in row for row in rows):
             raise ImrlError(f"{label} is missing. Every reset and every step must give it.")
@@ -32,29 +33,30 @@ class Info(Mapping[str, Any]):
         if any(isinstance(each, tuple) or np.ndim(each) for each in parts):
             values = [{str(at): part for at, part in enumerate(each)} for each in values]
         if isinstance(values[0], Mapping):
-            inner = Info(lambda: values)
+            inner = Info(lambda _: values)
             inner.path, inner.used = path, self.used
             return inner
         self.used.add(path)
         return torch.from_numpy(as_array(values, label))
 
     def __contains__(self, name: object) -> bool:
-        return name in self.rows()[0]
+        return name in self.rows(name)[0]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.rows()[0])
+        return iter(self.rows(None)[0])
 
     def __len__(self) -> int:
-        return len(self.rows()[0])
+        return len(self.rows(None)[0])
 
 
-def row_of(info: Mapping[str, Any], at: int) -> dict[str, Any]:
-    """One environment's part of a vector environment's `info`, where `_NAME` says who has one."""
-    return {
-        name: row_of(column, at) if isinstance(column, Mapping) else column[at]
-        for name, column in info.items()
-        if hasattr(column, "__getitem__") and not str(name).startswith("_")
-        if f"_{name}" not in info or info[f"_{name}"][at]
-        if isinstance(column, Mapping)
-        or (getattr(column, "shape", None) != () and len(column) > at)
-    }
+def rows_of(info: Mapping[str, Any], count: int, only: Any = None) -> list[dict[str, Any]]:
+    """Each environment's part of a vector environment's `info`, where `_NAME` says who has one."""
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name in info if only is None else info.keys() & {only}:
+        column = rows_of(info[name], count) if isinstance(info[name], Mapping) else info[name]
+        listed = hasattr(column, "__getitem__") and getattr(column, "shape", None) != ()
+        if listed and not str(name).startswith("_"):
+            has = info.get(f"_{name}", repeat(True))
+            for row, value in compress(zip(rows, column, strict=False), has):
+                row[name] = value
+    return rows

@@ -203,8 +203,10 @@ def _engine(task: Task, first: Any, count: int) -> Engine:
         return InTurnEngine(_with_others(task, first, count))
     if len(first.batch_size) > 1:
         raise ImrlError(f"the batch must have one dimension, not {list(first.batch_size)}.")
-    makers = [lambda: first] + [_maker(task.source, count)] * (count - 1)
-    return TorchRLEngine(first if first.batch_size else SerialEnv(count, makers), task.group)
+    if first.batch_size:
+        return TorchRLEngine(first, task.group)
+    first.close(raise_if_closed=False)  # given unlike makers, SerialEnv would call each twice
+    return TorchRLEngine(SerialEnv(count, _maker(task.source, count)), task.group)
 
 
 def _with_others(task: Task, first: gymnasium.Env, count: int) -> list[gymnasium.Env]:

@@ -99,7 +99,7 @@ class Views:
     def require_mask_read(self) -> None:
         """Refuse a mask that is in `info` now, but was not when the views were chosen."""
         unread = self.would_obey and self.mask not in self.lenses
-        if unread and any(self.mask in row for row in self.engine.infos()):
+        if unread and any(self.mask in row for row in self.engine.infos(self.mask)):
             raise ImrlError(
                 f"a step's info has {self.mask!r}, but a reset's has not. Give it there too, or "
                 "ignore it with Task(..., mask=False)."

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import OneHot
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, SerialEnv
 
 from imrl.envs.actions import actions_of_spec
 from imrl.envs.engine import Array, Engine, Outcome
@@ -78,8 +78,11 @@ class TorchRLEngine(Engine):
         if isinstance(given, OneHot):
             action = torch.nn.functional.one_hot(action, given.shape[-1])
         action = action.reshape(given.shape).to(given.device, given.dtype)
+        self.now.set(self.action_key, action)
+        if isinstance(self.env, SerialEnv) and self.idle.any():
+            self.now.set("_step", torch.from_numpy(~self.idle))
         with self._own_randomness():
-            taken = self.env.step(self.now.set(self.action_key, action))
+            taken = self.env.step(self.now).exclude("_step", ("next", "_step"))
         after, self.now = taken["next"], self.env.step_mdp(taken)
         reward = after[self.reward_key].float().numpy(force=True)
         reward = reward.reshape(self.count, *[-1] * len(self.learners), 1)

@@ -13,6 +13,7 @@ from imrl.nn.network import leading
 from imrl.nn.standardise import LARGEST, Standardise
 
 PIXEL_CODE = 256  # deviations, at least; a few bright pixels can lie far out, and be real
+AT_ONCE = 512  # pictures, since a whole batch of them as floats would double the peak memory
 SMALLEST = 8  # pixels a side; an array that is smaller is read as a vector
 
 
@@ -96,10 +97,13 @@ class ImageEncoder(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         batch, pixels = leading(image, self.shape), image.reshape(-1, *(1, *self.shape)[-3:])
+        hidden = torch.cat([self._encode(some) for some in pixels.split(AT_ONCE)])
+        return hidden.view(*batch, self.hidden)
+
+    def _encode(self, pixels: Tensor) -> Tensor:
         pixels = (pixels.to(self.mean.dtype) - self.mean) / self.deviation
         pixels = torch.where(pixels.abs() > PIXEL_CODE, LARGEST * pixels.sign(), pixels)
-        hidden = self.layers(pixels.movedim(-1, 1) if _channels_last(self.shape) else pixels)
-        return hidden.view(*batch, self.hidden)
+        return self.layers(pixels.movedim(-1, 1) if _channels_last(self.shape) else pixels)
 
 
 class DictEncoder(nn.Module):

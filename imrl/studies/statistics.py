@@ -45,7 +45,7 @@ def _resampled(
     values: np.ndarray, statistic: Callable[..., np.ndarray], stream: int = 0
 ) -> np.ndarray:
     picks = np.random.default_rng(stream).integers(len(values), size=(RESAMPLES, len(values)))
-    return statistic(values[picks], axis=1)
+    return np.concatenate([statistic(values[few], axis=1) for few in np.array_split(picks, 50)])
 
 
 def _interval(resampled: np.ndarray) -> np.ndarray:

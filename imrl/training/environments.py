@@ -30,6 +30,7 @@ def open_env(
     seed: int,
     scales: Sequence[float] = (),
     processes: int = 1,
+    usual: int = DEFAULTS.num_envs,
 ) -> TaskEnv:
     """`source` on the device of `config`, with the state only if `config` has a use for it.
 
@@ -38,7 +39,7 @@ def open_env(
     on_gpu = config.device != "cpu"
     if on_gpu and (torch.device(config.device).index or 0) >= torch.cuda.device_count():
         raise ImrlError(f"PyTorch finds no device {config.device!r}. Use the device 'cpu'.")
-    env = make_env(source, num_envs, seed, usual=DEFAULTS.num_envs, processes=processes)
+    env = make_env(source, num_envs, seed, usual=usual, processes=processes)
     env.known_scales = Scales(*scales) if scales else None
     env.task.measured["scalable"] = _is_scalable(env)
     if config.setup == "standard" and critic_input(config, env) != env.task.state_key:
@@ -46,19 +47,21 @@ def open_env(
     return env.to(config.device) if on_gpu else env
 
 
-def evaluation_env(
-    config: Config, source: Any, episodes: int, seed: int, processes: int = 1
-) -> TaskEnv:
-    """`source`, in a batch that suits `episodes` if it can take any size, or else of `num_envs`."""
+def evaluation_env(config: Config, source: Any, episodes: int, seed: int) -> TaskEnv:
+    """`source`, in a batch of `evaluation_size`."""
     if not (isinstance(source, TaskEnv) and "scalable" in source.task.measured):
-        source = open_env(config, source, None, seed)
+        source = open_env(config, source, None, seed, usual=1)
         source.close()
-    count = config.num_envs
-    if source.task.measured["scalable"]:
-        numbers = sum(spec.shape[1:].numel() for spec in source.observation_spec.values(True, True))
-        most = min(MOST_ENVS, max(count, MOST_NUMBERS // numbers))
-        count = math.ceil(episodes / math.ceil(episodes / most))
-    return open_env(config, source.task, count, seed, processes=processes)
+    return open_env(config, source.task, evaluation_size(config, source, episodes), seed)
+
+
+def evaluation_size(config: Config, env: TaskEnv, episodes: int) -> int:
+    """The batch that suits `episodes` if the task of `env` can take any, or else `num_envs`."""
+    if not env.task.measured["scalable"]:
+        return config.num_envs
+    numbers = sum(spec.shape[1:].numel() for spec in env.observation_spec.values(True, True))
+    most = min(MOST_ENVS, max(config.num_envs, MOST_NUMBERS // numbers))
+    return math.ceil(episodes / math.ceil(episodes / most))
 
 
 def _is_scalable(env: TaskEnv) -> bool:

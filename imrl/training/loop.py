@@ -17,7 +17,7 @@ from imrl.objectives.update import NonFiniteLoss
 from imrl.seeding import held_out
 from imrl.training.checkpoint import write_checkpoint
 from imrl.training.console import frames_bar, number
-from imrl.training.environments import evaluation_env
+from imrl.training.environments import evaluation_size, open_env
 from imrl.training.evaluation import Demand
 from imrl.training.folder import RunFolder, whole_batches, write_json
 from imrl.training.run import Run
@@ -60,7 +60,7 @@ class Loop:
         self.begun = self.saved = trainer.frames
         self.stop = Stop()
         self.symptom: str | None = None
-        self.held_out: dict[int, TaskEnv] = {}  # by the episodes that it was made for
+        self.held_out: dict[int, TaskEnv] = {}  # by its size
         self.opened = ExitStack()
         self.tracker = Tracker(config, folder.read_config()[1], folder.path)
         self.bar = frames_bar(whole_batches(config.frames, config.batch), self.begun, progress)
@@ -133,14 +133,14 @@ class Loop:
     @contextmanager
     def _demand(self, episodes: int) -> Iterator[Demand]:
         """Evaluations of one size share an environment, since Python is slow to free old ones."""
-        seed = (self.config.seed + self.trainer.frames) % 2**32
+        config, source = self.config, self.trainer.env
+        seed = (config.seed + self.trainer.frames) % 2**32
         with self.stop.at_once():
-            if episodes not in self.held_out:
+            if (count := evaluation_size(config, source, episodes)) not in self.held_out:
                 self.opened.close()
-                config, source = self.config, self.trainer.env
-                env = evaluation_env(config, source, episodes, held_out(seed), config.env_processes)
-                self.held_out = {episodes: self.opened.enter_context(closing(env))}
-            with staged(self._as_run(None), self.held_out[episodes], episodes, seed) as stage:
+                env = open_env(config, source.task, count, held_out(seed), (), config.env_processes)
+                self.held_out = {count: self.opened.enter_context(closing(env))}
+            with staged(self._as_run(None), self.held_out[count], episodes, seed) as stage:
                 yield Demand(stage)
 
     def _as_run(self, summary: Row | None) -> Run:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tensordict.nn import TensorDictSequential
 
 from imrl.config import Config
-from imrl.envs import Scales, TaskEnv
+from imrl.envs import Scales, TaskEnv, blank_env
 from imrl.modules import InquiryGate, PriceSpread
 from imrl.modules.base import find
 from imrl.seeding import forked_rngs
@@ -82,14 +82,16 @@ def load(
     if env is None and (why := obstacle(config, allow_import)):
         opened = stand_in(files, why)
     else:
-        registered = env is None and ":" not in config.env  # any other may be of a fixed size
-        source, count = config.env if env is None else env, 1 if registered else config.num_envs
-        opened = open_env(config, source, count, 0, state.get("scales", Scales()))
+        source = config.env if env is None else env
+        opened = open_env(config, source, None, 0, state.get("scales", Scales()), usual=1)
     with closing(opened), forked_rngs():
         with fitting(files):
             old = migration(files, state, opened)
         config = old.settings(config) if old else config
-        policy = (factory or make_policy)(config, opened)
+        # The checkpoint holds all that random play would tell the default networks.
+        usual = not config.factory and "format_1" not in files.notes()
+        shapes = blank_env(opened.describe()) if usual else opened
+        policy = (factory or make_policy)(config, shapes)
     with fitting(files):
         if old:
             old.fill_policy(policy)

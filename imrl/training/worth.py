@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 
@@ -37,14 +37,20 @@ def halves(policy: TensorDictModuleBase, sets: Sequence[Keys]) -> Halves:
     chain = [each for each in leaves(policy) if not prices & {*each.out_keys} - {*each.in_keys}]
     last = max((at for at, each in enumerate(chain) if inquiries & {*each.out_keys}), default=-1)
     hidden = ["state", *(key for keys in sets for key in (keys.state, keys.message))]
-    found = Halves([], [])
-    for at, module in enumerate(chain):
-        if at > last or reads(module, hidden):
-            hidden += module.out_keys
-            found.after.append(module)
+    before, after = _split(chain[: last + 1], hidden)
+    return Halves(before, after + chain[last + 1 :])
+
+
+def _split(chain: Chain, keys: Sequence[NestedKey]) -> tuple[Chain, Chain]:
+    """The modules that nothing at `keys` reaches, and the others."""
+    reached, apart, others = [*keys], Chain(), Chain()
+    for module in chain:
+        if reads(module, reached):
+            reached += module.out_keys
+            others.append(module)
         else:
-            found.before.append(module)
-    return found
+            apart.append(module)
+    return apart, others
 
 
 def reads(module: TensorDictModuleBase, keys: Sequence[NestedKey]) -> list[NestedKey]:
@@ -66,10 +72,14 @@ def worths(stage: Stage, step: TensorDictBase) -> dict[str, Tensor]:
     before = halves(stage.policy, stage.sets).before
     if not (priced := [keys for keys in stage.sets if _weighs_price(before, keys)]):
         return {}
-    decide = replace(stage, policy=TensorDictSequential(*before)).player({})
+    once, again = (
+        replace(stage, policy=TensorDictSequential(*part)).player({})
+        for part in _split(before, [keys.price for keys in priced])
+    )
     # A gate of the user's own may draw. Otherwise a fork would only rewind other threads' draws.
     with nullcontext() if is_traceable(stage.policy) else forked_rngs():
-        return {keys.explorer: _shutting_price(decide, step, keys) for keys in priced}
+        found = _shutting_prices(again, once(step.copy()), priced)
+    return {keys.explorer: each for keys, each in zip(priced, found, strict=True)}
 
 
 def _weighs_price(before: Chain, keys: Keys) -> bool:
@@ -81,12 +91,23 @@ def _weighs_price(before: Chain, keys: Keys) -> bool:
     )
 
 
-def _shutting_price(decide: Player, step: TensorDictBase, keys: Keys) -> Tensor:
-    """The search starts at the price in `step`, and so ends above it just where the gate opens."""
-    price = read(step, keys.price)
+def _shutting_prices(decide: Player, step: TensorDictBase, sets: Sequence[Keys]) -> Tensor:
+    """One search for each of `sets`, on its own copy of `step`, all in one batch.
+
+    Each starts at the price in `step`, and so ends above it just where the gate opens.
+    """
+    copies = TensorDict.cat([step] * len(sets))
+    price = torch.stack([read(step, keys.price) for keys in sets])
+
+    def own(batch: TensorDictBase, name: str) -> list[Tensor]:
+        entries = (read(batch, getattr(keys, name)) for keys in sets)
+        return [entry.chunk(len(sets))[at] for at, entry in enumerate(entries)]
+
     low, high = torch.full_like(price, -FARTHEST), torch.full_like(price, FARTHEST)
     for _ in range(1 + HALVINGS):
-        buys = read(decide(step.copy().set(keys.price, price)), keys.inquiry) > 0
+        for entry, each in zip(own(copies, "price"), price, strict=True):
+            entry.copy_(each)
+        buys = torch.stack(own(decide(copies.copy()), "inquiry")) > 0
         tried = price.log().clamp(-FARTHEST, FARTHEST)
         low, high = tried.where(buys, low), high.where(buys, tried)
         price = ((low + high) / 2).exp()
