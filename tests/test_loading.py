@@ -94,12 +94,12 @@ def test_an_evaluation_takes_a_large_batch_only_where_one_is_cheap(source, size)
 def counted(calls):
     """Episodes of 1 or 9 steps, from a class that counts what is asked of it."""
 
-    def draw(self):
+    def info(self):
         self.steps = self.steps if self.t else int(self.np_random.choice([1, 9]))
         calls["step"] += self.t > 0
-        return 0
+        return {}
 
-    return variant(__init__=lambda self: calls.update(["made"]), draw=draw)
+    return variant(__init__=lambda self: calls.update(["made"]), info=info)
 
 
 def test_a_run_makes_one_batch_to_evaluate_and_opens_without_playing(tiny, tmp_path):
@@ -108,7 +108,7 @@ def test_a_run_makes_one_batch_to_evaluate_and_opens_without_playing(tiny, tmp_p
     assert calls["made"] < 3 * 100
     calls.clear()
     imrl.load(tmp_path, env=make)
-    assert calls == {"made": 1}
+    assert (calls["made"], calls["step"]) == (1, 0)
 
 
 def test_an_evaluation_spares_torchrl_environments_that_have_finished():
