@@ -11,6 +11,7 @@ import numpy as np
 import own_tasks
 import pytest
 import torch
+from games import Guess
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from own_tasks import Coin, Plain, variant
 from tensordict import TensorDictBase
@@ -298,10 +299,13 @@ def test_a_learner_that_has_finished_causes_no_read(runs):
         act(active=[True])
 
 
-@pytest.mark.filterwarnings("ignore:PettingZoo")
-def test_a_learner_that_sits_out_keeps_no_message_that_another_bought(runs):
-    own = imrl.Task(own_tasks.relay, group="agent", message=lambda seen: seen["state"][..., None])
-    run = runs(own, {"keep_message": True, "setup": "complete"})
+def test_a_learner_that_sits_out_keeps_no_message_that_another_bought(brief, brisk):
+    team = imrl.Task(
+        lambda num_envs: Guess((1.0,), num_envs, learners=3),
+        group="agents",
+        message=("agents", "observation"),
+    )
+    run = brief(team, keep_message=True, setup="complete")
     agent = Agent(run)
     agent.act(np.zeros((3, 1)), lambda: np.ones((3, 1)), active=[True, False, True])
     assert agent._memory[run.env.sets[0].kept][0].any(-1).tolist() == [True, False, True]
