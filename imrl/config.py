@@ -124,7 +124,8 @@ class Config(BaseModel):
     `observation` if the state leaves out what the learner sees."""
     keep_message: bool = False
     """Let the learner remember its last message, that message's age, and its actions since. Turn it
-    on if a message stays useful for more than one step. Sensors' readings are kept anyway."""
+    on if a message stays useful for more than one step. The binary gate keeps sensors' readings
+    anyway."""
     recurrent: bool = False
     """Give the learner a GRU, which is slower. Turn it on if it must remember what it saw."""
     share_parameters: bool = True

@@ -311,6 +311,20 @@ def test_a_learner_that_sits_out_keeps_no_message_that_another_bought(brief, bri
     assert agent._memory[run.env.sets[0].kept][0].any(-1).tolist() == [True, False, True]
 
 
+def test_gates_that_reuse_a_key_keep_their_own_worths(runs):
+    run, parts = runs(diagnosis, {"keep_message": True}), []
+    for worth, keys in enumerate(run.env.sets, start=1):
+        first = partial(torch.full_like, fill_value=worth)
+        parts.append(TensorDictModule(first, ["observation"], ["hidden"]))
+        buys = TensorDictModule(
+            lambda *pair: torch.gt(*pair) * 1.0, ["hidden", keys.price], [keys.inquiry]
+        )
+        parts.append(buys)
+    policy = imrl.make_policy(run.config, run.env, gate=TensorDictSequential(*parts))
+    found = Agent(dataclasses.replace(run, policy=policy)).worth([10.0])
+    assert [*found.values()] == pytest.approx([1, 2, 3], rel=0.01)
+
+
 def test_several_sensors_go_by_name(runs):
     run = runs(diagnosis, {"keep_message": True})
     agent = Agent(run, price={"scan": 7})

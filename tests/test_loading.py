@@ -108,7 +108,7 @@ def test_a_run_makes_one_batch_to_evaluate_and_opens_without_playing(tiny, tmp_p
     assert calls["made"] < 3 * 100
     calls.clear()
     imrl.load(tmp_path, env=make)
-    assert (calls["made"], calls["step"]) == (1, 0)
+    assert (calls["made"], calls["step"]) == (2, 0)
 
 
 def test_an_evaluation_spares_torchrl_environments_that_have_finished():

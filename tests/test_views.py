@@ -10,12 +10,14 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector import SyncVectorEnv
 from own_tasks import Plain, play, variant
+from tensordict import TensorDict
 from torchrl.data import Bounded, MultiCategorical, Unbounded
 from torchrl.envs import GymWrapper, PettingZooWrapper, check_env_specs
 
 import imrl
 from imrl import ImrlError, Sensor, Task, make_env
 from imrl.envs import blank_env
+from imrl.envs.info import rows_of
 from imrl.tasks import diagnosis
 
 WHOLE = {"observation": lambda x: x, "state": lambda x: x}
@@ -315,3 +317,10 @@ def test_one_environments_values_become_what_the_batch_would_write():
     ]:
         with pytest.raises(ImrlError, match=cause):
             blank.from_gymnasium(key, wrong)
+
+
+def test_a_vector_info_is_dealt_out_by_its_flags_at_any_depth():
+    inner = TensorDict(speed=torch.tensor([3, 4]), batch_size=[2])
+    info = {"a": [1, 2], "_a": [False, True], "inner": inner, "lone": np.array(5)}
+    assert rows_of(info, 2) == [{"inner": {"speed": 3}}, {"a": 2, "inner": {"speed": 4}}]
+    assert rows_of(info, 2, "a") == [{}, {"a": 2}]

@@ -52,7 +52,7 @@ class Info(Mapping[str, Any]):
 def rows_of(info: Mapping[str, Any], count: int, only: Any = None) -> list[dict[str, Any]]:
     """Each environment's part of a vector environment's `info`, where `_NAME` says who has one."""
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
-    for name in info if only is None else info.keys() & {only}:
+    for name in info.keys() if only is None else {only} & {*info.keys()}:
         column = rows_of(info[name], count) if isinstance(info[name], Mapping) else info[name]
         listed = hasattr(column, "__getitem__") and getattr(column, "shape", None) != ()
         if listed and not str(name).startswith("_"):

@@ -17,6 +17,7 @@ from imrl.errors import ImrlError
 from imrl.training.folder import RunFolder, read_json, reading, write_json
 from imrl.training.setups import critic_input
 
+FEW = 2  # environments that show what a task is like. A factory may make no batch of one
 MOST_ENVS = 1024  # in an evaluation
 MOST_NUMBERS = 2**23  # in the views of one of its steps
 
@@ -50,7 +51,7 @@ def open_env(
 def evaluation_env(config: Config, source: Any, episodes: int, seed: int) -> TaskEnv:
     """`source`, in a batch of `evaluation_size`."""
     if not (isinstance(source, TaskEnv) and "scalable" in source.task.measured):
-        source = open_env(config, source, None, seed, usual=1)
+        source = open_env(config, source, None, seed, usual=FEW)
         source.close()
     return open_env(config, source.task, evaluation_size(config, source, episodes), seed)
 

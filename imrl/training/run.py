@@ -15,7 +15,7 @@ from imrl.modules import InquiryGate, PriceSpread
 from imrl.modules.base import find
 from imrl.seeding import forked_rngs
 from imrl.training.checkpoint import fitting, read_checkpoint
-from imrl.training.environments import obstacle, open_env, stand_in
+from imrl.training.environments import FEW, obstacle, open_env, stand_in
 from imrl.training.folder import RunFolder
 from imrl.training.migration import migration
 from imrl.training.own import stored_factory
@@ -83,14 +83,15 @@ def load(
         opened = stand_in(files, why)
     else:
         source = config.env if env is None else env
-        opened = open_env(config, source, None, 0, state.get("scales", Scales()), usual=1)
+        count = config.num_envs if config.factory else FEW  # a user's modules may go by it
+        opened = open_env(config, source, None, 0, state.get("scales", Scales()), usual=count)
     with closing(opened), forked_rngs():
         with fitting(files):
             old = migration(files, state, opened)
         config = old.settings(config) if old else config
         # The checkpoint holds all that random play would tell the default networks.
-        usual = not config.factory and "format_1" not in files.notes()
-        shapes = blank_env(opened.describe()) if usual else opened
+        ours = not config.factory and "format_1" not in files.notes()
+        shapes = blank_env(opened.describe()) if ours else opened
         policy = (factory or make_policy)(config, shapes)
     with fitting(files):
         if old:

@@ -42,10 +42,11 @@ def halves(policy: TensorDictModuleBase, sets: Sequence[Keys]) -> Halves:
 
 
 def _split(chain: Chain, keys: Sequence[NestedKey]) -> tuple[Chain, Chain]:
-    """The modules that nothing at `keys` reaches, and the others."""
+    """The modules that nothing at `keys` reaches, and so can run first, and the others."""
     reached, apart, others = [*keys], Chain(), Chain()
     for module in chain:
-        if reads(module, reached):
+        used = {key for each in others for key in (*each.in_keys, *each.out_keys)}
+        if reads(module, reached) or used & {*module.out_keys}:
             reached += module.out_keys
             others.append(module)
         else:
