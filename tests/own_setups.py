@@ -38,9 +38,13 @@ def slow(config, env):
     return policy
 
 
-def together(config, env):
-    """The default policy, once two runs of the study have got this far."""
-    Path(config.out, "begun").touch()
-    while len(list(Path(config.out).parent.glob("*/begun"))) < 2:
-        time.sleep(0.02)
-    return imrl.make_policy(config, env)
+def held(config, env):
+    """The default policy. Once it has logged a row, it waits while the study has a file "hold"."""
+
+    def wait(*_):
+        while (out / "metrics.jsonl").exists() and (out.parents[2] / "hold").exists():
+            time.sleep(0.02)
+
+    out, policy = Path(config.out), imrl.make_policy(config, env)
+    policy.register_forward_hook(wait)
+    return policy

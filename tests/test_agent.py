@@ -50,13 +50,8 @@ def brief(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def doors(tmp_path_factory):
-    return imrl.train(env=Doors, frames=80_000, lr=3e-3, out=tmp_path_factory.mktemp("doors"))
-
-
-@pytest.fixture(scope="module")
-def maintenance(tmp_path_factory):
-    settings = {"frames": 100_000, "keep_message": True, "fixed_price": 40, "final_episodes": 2}
-    return imrl.train(env=Maintenance, out=tmp_path_factory.mktemp("maintenance"), **settings)
+    settings = {"frames": 120_000, "steps": 16, "lr": 3e-3, "final_episodes": 200}
+    return imrl.train(env=Doors, **settings, eval_episodes=2, out=tmp_path_factory.mktemp("doors"))
 
 
 def without_environment(run):
@@ -74,27 +69,31 @@ def buys(agent, observation, reading=0):
     return bool(reads)
 
 
-def test_a_plain_loop_nets_what_evaluation_reports_and_reads_as_often(maintenance):
-    agent, env, episodes = Agent(without_environment(maintenance), price=40), Maintenance(), []
-    for seed in range(80):
-        (seen, _), ended, earned, reads = env.reset(seed=seed), False, 0, []
-        agent.reset()
-        while not ended:
-            action = agent.act(seen["observation"], lambda r=reads: r.append(1) or env.state)
-            seen, reward, _, ended, _ = env.step(action)
-            earned += reward
-        episodes.append((earned - 40 * len(reads), len(reads)))
-    means, errors = np.mean(episodes, 0), np.std(episodes, 0) / 80**0.5
-    found = imrl.evaluate(maintenance, price=40, episodes=500)
-    assert 1 < found["inquiries"] < 99
-    assert (abs(means - [found["net_return"], found["inquiries"]]) < 5 * errors + 0.01).all()
+@pytest.mark.parametrize("price", [0.02, 0.14, 0.56, 2])
+def test_one_run_nets_near_the_best_at_every_price_in_a_plain_loop_as_in_evaluation(doors, price):
+    agent, env, reads, nets = Agent(without_environment(doors), price, greedy=True), Doors(), [], []
+    for env.state in range(10):
+        action = agent.act(env.observe()["observation"], lambda: reads.append(1) or env.state)
+        nets.append(env.move(action)[0])
+    net = np.mean(nets) - price * len(reads) / 10
+    assert net == pytest.approx(Doors.best(price), abs=0.025)
+    found = imrl.evaluate(doors, price=price, greedy=True, episodes=2000)
+    assert [found["net_return"], found["eq"]] == pytest.approx([net, len(reads) / 10], abs=0.04)
 
 
-def test_worth_is_where_it_stops_buying(doors):
-    for at in range(5):
-        worth = Agent(doors).worth(at)
-        assert buys(Agent(doors, price=0.99 * worth), at)
-        assert not buys(Agent(doors, price=1.01 * worth), at)
+def test_worth_is_near_half_the_stake_and_is_where_it_stops_buying(doors):
+    worths = [*map(Agent(doors).worth, range(5))]
+    assert worths == sorted(worths) == pytest.approx(Doors.stakes / 2, rel=0.6)  # of a short run
+    for at in (0, 2, 4):
+        assert buys(Agent(doors, price=0.99 * worths[at]), at)
+        assert not buys(Agent(doors, price=1.01 * worths[at]), at)
+
+
+def test_with_no_ceiling_the_price_is_higher_where_information_is_worth_more(doors):
+    with torch.no_grad(), imrl.execution_mode():
+        step = doors.policy(imrl.make_env(Doors, 100, 0).reset())
+    prices = torch.stack([step["price"][step["observation"] == at].mean() for at in (0, 2, 4)])
+    assert (prices.diff() > 0).all() and 0.2 * 0.8 < prices[-1] < 0.8
 
 
 def test_a_fee_comes_off_the_worth(doors):
@@ -111,26 +110,31 @@ def raw(view):
     return view[0].numpy()
 
 
+EACH_KIND_OF_ACTION = [
+    (Tracking, {"keep_message": True}),
+    (Parts, {"keep_message": True, "recurrent": True}),
+    (Masked, {}),
+]
+CASES = [
+    *EACH_KIND_OF_ACTION,
+    (Maintenance, {"keep_message": True, "channel_cost": 1.0}),
+    (diagnosis, {"keep_message": True}),
+    (Plain, {"setup": "standard", "critic_input": "observation", "recurrent": True}),
+    (Plain, {"setup": "complete"}),
+    (Plain, {"setup": "random"}),
+    (Plain, {"setup": "rare=own_setups:rarely"}),
+    (imrl.Task(Plain, explorers={"blind": "observation", "knows": "state"}), {}),
+    (own_tasks.relay_team, {}),
+    ("MiniGrid-Dynamic-Obstacles-Random-5x5-v0", {"keep_message": True}),
+    ("MiniGrid-Dynamic-Obstacles-Random-5x5-v0", {"preset": "paper"}),
+]
+
+
 @pytest.mark.parametrize(
-    ("source", "settings"),
-    [
-        (Maintenance, {"keep_message": True, "channel_cost": 1.0}),
-        (Tracking, {"keep_message": True}),
-        (diagnosis, {"keep_message": True}),
-        (Parts, {"keep_message": True, "recurrent": True}),
-        (Masked, {}),
-        (Plain, {"preset": "paper"}),
-        (Plain, {"setup": "standard", "critic_input": "observation", "recurrent": True}),
-        (Plain, {"setup": "complete"}),
-        (Plain, {"setup": "random"}),
-        (Plain, {"setup": "rare=own_setups:rarely"}),
-        (imrl.Task(Plain, explorers={"blind": "observation", "knows": "state"}), {}),
-        (own_tasks.relay_team, {}),
-        ("MiniGrid-Dynamic-Obstacles-Random-5x5-v0", {"keep_message": True}),
-        ("MiniGrid-Dynamic-Obstacles-Random-5x5-v0", {"preset": "paper"}),
-    ],
+    ("source", "settings", "kind"),
+    [*((*each, kind) for each in CASES for kind in ("traced", "eager"))]
+    + [(*each, "greedy") for each in EACH_KIND_OF_ACTION],
 )
-@pytest.mark.parametrize("kind", ["traced", "greedy", "eager"])
 @pytest.mark.usefixtures("brisk")
 def test_it_buys_and_acts_as_the_policy_does(source, settings, kind, runs, monkeypatch):
     run, greedy = runs(source, settings), kind == "greedy"
@@ -263,8 +267,8 @@ def test_threads_make_and_use_agents_without_disturbing_each_other(doors):
     assert len(set(drawn)) == len(drawn) > 10
 
 
-def test_the_default_price_is_the_runs_own(doors, maintenance, brief):
-    assert Agent(maintenance).price == 40
+def test_the_default_price_is_the_runs_own(doors, brief):
+    assert Agent(brief(Doors, fixed_price=40)).price == 40
     assert Agent(doors).price == pytest.approx(doors.summary["paid"] / doors.summary["inquiries"])
     asked = Agent(dataclasses.replace(doors, summary=None)).price
     assert 0.3 < asked / Agent(doors).price < 10

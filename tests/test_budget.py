@@ -84,7 +84,8 @@ def test_a_plain_evaluation_keeps_the_runs_budget(run):
 
 def test_a_runs_budget_is_held_on_a_given_environment(run):
     env = imrl.make_env(tables, 40)
-    assert all(imrl.evaluate(run, env, episodes=40, seed=seed)["eq"] <= 0.25 for seed in range(8))
+    spent = [imrl.evaluate(run, env, episodes=40, seed=seed)["eq"] for seed in range(8)]
+    assert min(spent) >= 0.1 and max(spent) <= 0.25
 
 
 def test_the_papers_preset_keeps_a_budget(tmp_path):

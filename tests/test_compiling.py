@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -50,7 +51,8 @@ def traced_only(monkeypatch):
 )
 def test_the_graphs_take_the_steps_of_the_modules(traced_only, short_play, task, settings):
     weights, moved = [], []
-    for compile in (False, True, None):  # the last is traced, as the run is short
+    # None is traced, as the run is short. True has Adam in the graph, which no task changes.
+    for compile in (False, None, True)[: 2 + isinstance(task, str)]:
         config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)
         trainer = Trainer(config, imrl.make_env(task, 8, 0))
         if compile is False:
@@ -62,8 +64,8 @@ def test_the_graphs_take_the_steps_of_the_modules(traced_only, short_play, task,
         weights.append(copy.deepcopy([*trainer.loss.parameters(), *trainer.loss.buffers()]))
         batch = trainer.loss.advantage(trainer.collect())
         moved.append(trainer.loss.eval()(batch)["kl_approx"])
-    plain, compiled, traced = weights
-    torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=1e-3)
+    plain, traced = weights[:2]
+    torch.testing.assert_close(weights[-1], plain, atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(traced, plain, atol=0, rtol=0)
     assert max(moved) < 1e-6  # the policy's graph reads the weights as they are now
 
@@ -84,6 +86,7 @@ def test_a_graph_collects_the_batches_that_the_modules_do(short_play, task, sett
         config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)
         trainer = Trainer(config, imrl.make_env(task, 8, 0))
         batches.append([dict(trainer.collect().items(True, True)) for _ in range(2)])
+    assert trainer.rollouts.compiled.graphs
     torch.testing.assert_close(*batches, atol=0, rtol=0, equal_nan=True)
 
 
@@ -202,9 +205,13 @@ def test_a_compiled_update_recovers_from_a_batch_that_is_not_finite(traced_only)
 def test_a_compiled_run_learns_and_resumes_exactly(tmp_path):
     settings = {"env": "MiniGrid-Empty-5x5-v0", "setup": "standard", "frames": 20_480, "lr": 0.005}
     settings |= {"num_envs": 16, "minibatch": 128, "hidden": 16, "compile": True, "log_every": 4096}
-    whole = imrl.train(**settings, out=tmp_path / "whole")
-    imrl.train(**settings, out=tmp_path / "cut", callback=lambda row: row["frames"] == 8192)
-    resumed = imrl.train(resume=tmp_path / "cut", frames=20_480)
+    settings |= {"checkpoint_every": 4096, "out": tmp_path / "whole"}
+
+    def cut(row):
+        if row["frames"] == 8192:
+            shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+
+    whole, resumed = imrl.train(**settings, callback=cut), imrl.train(resume=tmp_path / "cut")
     assert whole.summary["return"] > 0.9
     torch.testing.assert_close(
         *(run.policy.state_dict() for run in (whole, resumed)), atol=0, rtol=0

@@ -36,8 +36,8 @@ def test_the_estimate_is_near_the_measured_peak(tmp_path):
     settings = {"num_envs": 2048, "steps": 48, "minibatch": 8192, "epochs": 1, "frames": 1}
     settings |= {"env": "MiniGrid-Dynamic-Obstacles-16x16-v0", "setup": "complete"}
     script = (
-        f"import imrl, resource; imrl.train(**{settings}, final_episodes=1, out='run');"
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        f"import imrl; imrl.train(**{settings}, final_episodes=1, out='run');"
+        "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
     )
     peak = 1024 * int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     estimate = footprint(imrl.Config(**settings), imrl.make_env(settings["env"], 1))

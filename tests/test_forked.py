@@ -30,15 +30,14 @@ def played(source, processes, **options):
     return dict(batch.items(True, True))
 
 
-@pytest.mark.parametrize("processes", [2, 3, 8])
 @pytest.mark.parametrize(
-    ("source", "options"),
+    ("source", "options", "processes"),
     [
-        (own_tasks.coin, {}),
-        (tasks.diagnosis, {}),
-        (tasks.Tracking, {}),
-        (imrl.Task(variant(info=lambda env: {"bit": env.bit}), state=("info", "bit")), {}),
-        ("MiniGrid-Dynamic-Obstacles-Random-5x5-v0", {"compiled": False}),
+        (own_tasks.coin, {}, 8),
+        (tasks.diagnosis, {}, 3),
+        (tasks.Tracking, {}, 2),
+        (imrl.Task(variant(info=lambda env: {"bit": env.bit}), state=("info", "bit")), {}, 3),
+        ("MiniGrid-Dynamic-Obstacles-Random-5x5-v0", {"compiled": False}, 3),
     ],
 )
 def test_the_episodes_are_those_of_one_process(source, options, processes):

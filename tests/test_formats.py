@@ -90,8 +90,8 @@ def test_an_old_run_evaluates_to_its_summary_and_is_left_as_it_is(name, copy, ca
     run = imrl.load(folder, allow_import=True)
     now = imrl.evaluate(run, imrl.make_env(run.env, 400, 0), episodes=400)
     for figure in ("return", "net_return", "paid", "eq"):
-        scale = 1 if figure == "eq" else max(abs(run.summary["return"]), 1)
-        assert now[figure] == pytest.approx(run.summary[figure], abs=0.15 * scale)
+        slack = 0.15 if "return" in figure else 0  # for a mean near 0
+        assert now[figure] == pytest.approx(run.summary[figure], rel=0.15, abs=slack)
     assert imrl.train(resume=folder, allow_import=True).summary == run.summary
     assert contents(folder) == before and not caplog.records
 

@@ -88,9 +88,8 @@ def test_a_policy_trained_on_the_compiled_engine_scores_the_same_on_minigrid(tmp
     assert on_minigrid["inquiries"] == pytest.approx(run.summary["inquiries"], abs=0.1)
 
 
-@pytest.mark.parametrize("continuous", [False, True])
-def test_the_gate_inquires_only_where_information_is_worth_its_price(continuous):
-    env = Guess((0.2, 0.6, 1.2), 1024, continuous=continuous)  # worth 0.1, 0.3 and 0.6
+def test_with_real_actions_the_gate_inquires_only_where_information_is_worth_its_price():
+    env = Guess((0.2, 0.6, 1.2), 1024, continuous=True)  # worth 0.1, 0.3 and 0.6
     policy = players(env, imrl.FixedPrice(0.2), 3)
     fit(env, policy, imrl.MosaicCritic(MLP(4, 1), context=["price_level"]), 100)
     for policy[0].price, buys in [(0.2, [0, 1, 1]), (0.4, [0, 0, 1])]:
@@ -108,37 +107,8 @@ def test_a_gate_that_always_bought_stops_when_the_price_passes_the_worth():
     assert not fit(env, policy, critic, 60)["inquiry"].any()
 
 
-@pytest.fixture(scope="module")
-def doors(tmp_path_factory):
-    return imrl.train(
-        env=tasks.Doors,
-        frames=120_000,
-        **SHORT | {"lr": 3e-3},
-        out=tmp_path_factory.mktemp("run"),
-    )
-
-
-@pytest.mark.parametrize("price", [0.02, 0.14, 0.56, 2])
-def test_one_run_on_doors_is_near_the_best_at_every_price(doors, price):
-    means = imrl.evaluate(doors, price=price, greedy=True, episodes=3000)
-    assert means["net_return"] == pytest.approx(tasks.Doors.best(price), abs=0.04)
-
-
-def test_a_look_on_doors_is_worth_near_half_the_stake(doors):
-    worths = [doors.agent().worth(at) for at in range(5)]
-    assert worths == pytest.approx(tasks.Doors.stakes / 2, rel=0.6)  # of a short run
-    assert worths == sorted(worths)
-
-
-def test_with_no_ceiling_the_price_is_higher_where_information_is_worth_more(doors):
-    with torch.no_grad(), imrl.execution_mode():
-        step = doors.policy(imrl.make_env(tasks.Doors, 100, 0).reset())
-    prices = torch.stack([step["price"][step["observation"] == at].mean() for at in (0, 2, 4)])
-    assert (prices.diff() > 0).all() and 0.2 * 0.8 < prices[-1] < 0.8
-
-
 def test_each_sensor_in_raw_units_is_bought_where_it_is_worth_its_price(tmp_path):
-    run = imrl.train(env=tasks.diagnosis, frames=80_000, **SHORT, out=tmp_path)
+    run = imrl.train(env=tasks.diagnosis, frames=40_960, **SHORT, out=tmp_path)
     means, prices = imrl.evaluate(run, greedy=True, episodes=3000), run.env.prices
     assert means["net_return"] > 0.9 * tasks.Diagnosis.best(prices)  # guessing nets 0.55 of it
     assert means["pulse/inquiries"] < 0.3 and 0.2 < means["scan/inquiries"] < 0.55

@@ -153,13 +153,7 @@ def test_memory_that_nothing_carries_is_an_error():
 
 @pytest.mark.parametrize("memory", [{"keep_message": True}, {"recurrent": True}])
 def test_with_memory_one_purchase_serves_the_episode(memory, tmp_path):
-    means = imrl.train(
-        env=Coin,
-        **SHORT | {"frames": 61_440, "num_envs": 128},
-        **memory,
-        fixed_price=0.3,
-        out=tmp_path,
-    ).summary
+    means = imrl.train(env=Coin, **SHORT, **memory, fixed_price=0.3, out=tmp_path).summary
     assert means["return"] > 2.9 and means["inquiries"] == 1  # of 3 steps
 
 

@@ -101,14 +101,12 @@ def test_every_task_with_the_base_rules_is_compiled():
 
 @pytest.mark.parametrize("name", TASKS)
 def test_random_actions_match_minigrid(name):
-    rng = np.random.default_rng(0)
-    for level in range(2):
-        twins = Twins(name, level)
-        chances = np.array([2, 2, 4, 2, 1, 2, 0.2])[: twins.ours.actions]
-        for _ in range(200):
-            twins.step(int(rng.choice(len(chances), p=chances / chances.sum())))
-            if twins.done:
-                break
+    rng, twins = np.random.default_rng(0), Twins(name, 3)
+    chances = np.array([2, 2, 4, 2, 1, 2, 0.2])[: twins.ours.actions]
+    for _ in range(200):
+        twins.step(int(rng.choice(len(chances), p=chances / chances.sum())))
+        if twins.done:
+            break
 
 
 @pytest.mark.parametrize("name", [name for name in TASKS if "Playground" not in name])

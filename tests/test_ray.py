@@ -113,14 +113,16 @@ def test_a_stopped_study_has_saved_its_runs_and_they_kept_its_wandb_mode(cluster
 
 def test_a_study_survives_the_loss_of_a_node(cluster, tiny, short_frontier, tmp_path):
     (address, node), env = cluster, tiny.pop("env")
-    tiny |= {"frames": 128 * 32, "eval_every": 10**6}
+    tiny |= {"eval_every": 10**6}
+    (tmp_path / "hold").touch()
     folders = [RunFolder(tmp_path / env / "a" / f"seed-{seed}") for seed in range(2)]
-    sweep = command(address, tmp_path, envs=env, setups="a=own_setups:together", seeds=2, **tiny)
+    sweep = command(address, tmp_path, envs=env, setups="a=own_setups:held", seeds=2, **tiny)
     with subprocess.Popen(sweep, env=WITH_TOKEN, cwd=Path(__file__).parent) as process:
         while not all(folder.read_rows() for folder in folders) and process.poll() is None:
             time.sleep(0.02)
         assert not any(folder.summary.exists() for folder in folders)
         kill(node)
+        (tmp_path / "hold").unlink()
     assert process.returncode == 0
     for seed, folder in enumerate(folders):
         unbroken = imrl.train(env=env, **tiny, seed=seed, out=tmp_path / str(seed), progress=False)

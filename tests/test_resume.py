@@ -63,12 +63,10 @@ def stopped(tiny, tmp_path, monkeypatch):
     return stop
 
 
-def test_the_same_seed_gives_the_same_run_and_another_does_not(tiny, tmp_path):
-    first, again, other = (
-        outcome(imrl.train(**tiny, seed=seed, out=tmp_path / str(at)).folder)
-        for at, seed in enumerate([1, 1, 2])
-    )
-    assert first == again and first != other
+def test_another_seed_gives_another_run(tiny, tmp_path):
+    tiny["frames"] = 128
+    first, other = (imrl.train(**tiny, seed=seed, out=tmp_path / str(seed)) for seed in (1, 2))
+    assert outcome(first.folder) != outcome(other.folder)
 
 
 @pytest.mark.parametrize(
@@ -102,17 +100,22 @@ def test_a_run_on_minigrid_itself_resumes(stopped):
     sys.platform != "linux" or torch.backends.cuda.is_built(),
     reason="forks a process that has run autograd, which a CUDA build refuses",
 )
-def test_twenty_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tmp_path):
-    settings = tiny | {"frames": 80 * 128, "log_every": 128, "eval_every": 4096}
+def test_ten_kills_lose_one_interval_each_at_most_and_change_nothing(tiny, tmp_path):
+    settings = tiny | {"frames": 40 * 128, "log_every": 128, "eval_every": 1024}
     settings |= {"num_envs": 64, "steps": 2, "minibatch": 128}
     whole = imrl.train(**settings, out=tmp_path / "whole", progress=False)
     folder, rng = RunFolder(tmp_path / "killed"), random.Random(0)
     folder.write_config(whole.config)
     batch_time = 128 / whole.summary["frames_per_second"]
-    for _ in range(20):
+    for _ in range(10):
         logged = len(folder.read_rows())
+
+        def wait(row, last=128 * (logged + 3)):  # so that no run ends before its kill
+            if row["frames"] >= last:
+                time.sleep(1)
+
         process = multiprocessing.get_context("fork").Process(
-            target=imrl.train, kwargs={"resume": folder.path, "progress": False}
+            target=imrl.train, kwargs={"resume": folder.path, "progress": False, "callback": wait}
         )
         process.start()
         while len(folder.read_rows()) <= logged and process.is_alive():

@@ -14,7 +14,7 @@ from torchrl.envs import Compose
 import imrl
 from imrl.keys import FREE, OWN, RANGED
 from imrl.modules.base import find
-from imrl.modules.spread import LAST_FREE_SHARE, NEAR_SHARE, OWN_SHARE, SHORTEST_LIFE
+from imrl.modules.spread import SHORTEST_LIFE
 
 
 class Blank(torch.nn.Module):
@@ -30,11 +30,11 @@ def offered(frames=100, count=40_000):
     return policy, policy(TensorDict(observation=torch.zeros(count, 1), batch_size=[count]))
 
 
-@pytest.mark.parametrize(("frames", "free"), [(0, 1), (50, 0.5), (10**9, LAST_FREE_SHARE)])
+@pytest.mark.parametrize(("frames", "free"), [(0, 1), (50, 0.5), (10**9, 0.1)])
 def test_free_episodes_give_way_to_ranged_ones_and_those_at_the_own_price(frames, free):
     kind = offered(frames)[1]["price_kind"]
     shares = [(kind == each).float().mean().item() for each in (FREE, RANGED, OWN)]
-    expected = [free, (1 - free) * (1 - OWN_SHARE), (1 - free) * OWN_SHARE]
+    expected = [free, (1 - free) * 0.8, (1 - free) * 0.2]
     assert shares == pytest.approx(expected, abs=0.01)
 
 
@@ -48,7 +48,7 @@ def test_each_kind_has_its_own_cost():
     assert (ranged["price"].min(), ranged["price"].max()) == pytest.approx((low, high), rel=0.01)
     # Away from the usual price, each decade of the three has a third of the widely drawn prices.
     lowest = (ranged["price"] < 10 * low).float().mean().item()
-    assert lowest == pytest.approx((1 - NEAR_SHARE) / 3, abs=0.015)
+    assert lowest == pytest.approx(0.6 / 3, abs=0.015)
     assert (
         torch.corrcoef(torch.cat([ranged["price"].log(), ranged["price_level"]], 1).T).min() > 0.999
     )

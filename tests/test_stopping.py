@@ -101,7 +101,7 @@ def test_a_run_needs_no_stderr(rarely_saved, monkeypatch, kind):
         if kind == "closed":
             stream.close()
         patch.setattr(sys, "stderr", None if kind == "none" else stream)
-        assert imrl.train(**rarely_saved).summary["frames"] == 1024
+        assert imrl.train(**rarely_saved | {"frames": 128}).summary["frames"] == 128
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError(), SystemExit(3)])

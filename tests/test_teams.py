@@ -47,11 +47,21 @@ def test_each_learner_gets_its_own_message_and_pays_for_itself(views, share):
     assert means["team/return"] == pytest.approx(3 * means["return"])
 
 
-@pytest.mark.parametrize("memory", ["keep_message", "recurrent"])
-def test_a_group_can_have_memory(memory):
-    task = Task(three, group="agents", state=own_states, shared_state=False)
-    run = imrl.train(env=task, **SHORT | {"frames": 10_240, memory: True})
-    assert run.summary["return"] > 0.9
+@pytest.mark.filterwarnings("ignore:PettingZoo")
+def test_each_learner_of_a_group_has_its_own_memory(short_play):
+    own = {"state": lambda seen: seen["state"].view(-1, 3, 1), "shared_state": False}
+    env = make_env(replace(own_tasks.relay_team, **own), 8, 0)
+    config = Config(keep_message=True, recurrent=True)
+    policy = imrl.make_policy(config, env, gate=imrl.RandomGate(0.5, keys=env.sets[0]))
+    with torch.no_grad():
+        batch = env.carry(policy).rollout(6, policy, break_when_any_done=False)
+    now, after = batch["agent"], batch["next", "agent"]
+    ended = batch["next", "done"][:, :-1, None]
+    for key in ("message_kept", "history_before"):
+        assert now[key].any() and torch.equal(now[key][:, 1:], after[key][:, :-1] * ~ended)
+    assert torch.equal(after["message_kept"][:, 0].any(-1), now["inquiry"][:, 0, :, 0] > 0)
+    update = imrl.PPOUpdate(imrl.make_loss(config, env, policy), lr=1e-12, epochs=1)
+    assert update(imrl.InformationMarket(env.sets)(batch))["kl_approx"] < 1e-9
 
 
 def test_unshared_learners_have_weights_of_their_own():
@@ -143,7 +153,7 @@ def test_a_vmas_learner_moves_as_it_acts_and_does_not_see_its_goal():
 
 
 def test_the_learner_buys_from_the_explorer_that_knows():
-    run = imrl.train(env=own_tasks.two_explorers, **SHORT | {"frames": 122_880})
+    run = imrl.train(env=own_tasks.two_explorers, **SHORT | {"frames": 61_440})
     means = imrl.evaluate(run, price=0.2, episodes=200)
     assert (means["blind/inquiries"], means["knows/inquiries"]) == (0, 3) and means["return"] > 2.9
     assert means["knows/revenue"] == means["paid"] > 0 == means["blind/revenue"]

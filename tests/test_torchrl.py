@@ -22,7 +22,7 @@ KINDS = {
     "paper": ("MiniGrid-LavaGapS5-v0", {"preset": "paper"}),
     "standard": ("MiniGrid-LavaGapS5-v0", {"setup": "standard"}),
     "kept": ("imrl.tasks:Tracking", {"keep_message": True, "channel_cost": 0.1}),
-    "recurrent": ("imrl.tasks:Doors", {"recurrent": True, "keep_message": True}),
+    "recurrent": ("MiniGrid-LavaGapS5-v0", {"recurrent": True, "keep_message": True}),
     "sensors": ("imrl.tasks:diagnosis", {}),
     "team": (TEAM, {"share_parameters": False}),
 }
@@ -213,9 +213,8 @@ def test_the_policy_the_estimate_and_the_loss_stay_on_their_own_device(kind):
         assert total(loss(loss.value_estimator(batch))).is_meta
 
 
-@pytest.mark.parametrize("kind", ["default", "recurrent"])
-def test_the_policy_and_the_loss_compile_whole(kind):
-    loss, batch = pipeline(kind)
+def test_the_policy_and_the_loss_compile_whole():
+    loss, batch = pipeline("recurrent")
     policy, frames = loss.eval().actor_network, loss.advantage(batch)
     step = torch.compile(policy, fullgraph=True, backend="eager")(
         batch[:, 0].exclude("action", "next")

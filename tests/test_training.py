@@ -25,7 +25,8 @@ SUMMARY |= {"steps"}
     ("setup", "eq"), [("standard", 0), ("complete", 1), ("random", pytest.approx(0.2, abs=0.06))]
 )
 def test_baselines_inquire_at_their_rate_and_pay_nothing(tiny, tmp_path, setup, eq):
-    run = imrl.train(**tiny | {"final_episodes": 300}, setup=setup, inquiry_rate=0.2, out=tmp_path)
+    tiny |= {"frames": 128, "final_episodes": 300}
+    run = imrl.train(**tiny, setup=setup, inquiry_rate=0.2, out=tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary == run.summary and summary.keys() == SUMMARY | {"frames", "frames_per_second"}
     assert (summary["eq"], summary["paid"], summary["voi"]) == (eq, 0, None)
@@ -169,7 +170,7 @@ def test_constructors_share_the_configs_defaults(component):
     assert shared and all(parameters[name].default == getattr(Config(), name) for name in shared)
 
 
-def test_periodic_evaluations_make_no_more_environments_and_all_are_closed(tiny):
+def test_periodic_evaluations_make_no_more_environments_and_all_are_closed(tiny, tmp_path):
     made, counts = [], []
 
     class Counted(imrl.tasks.Doors):
@@ -181,6 +182,6 @@ def test_periodic_evaluations_make_no_more_environments_and_all_are_closed(tiny)
             self.closed = True
 
     settings = tiny | {"env": Counted, "frames": 1024, "eval_every": 128, "final_episodes": 3}
-    imrl.train(**settings, callback=lambda row: counts.append(len(made)))
+    imrl.train(**settings, out=tmp_path, callback=lambda row: counts.append(len(made)))
     assert len(counts) > 4 and len(set(counts[:-1])) == 1
     assert all(each.closed for each in made[counts[0] - tiny["num_envs"] :])

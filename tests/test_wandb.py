@@ -118,20 +118,15 @@ def test_pictures_go_to_the_runs_own_id_and_only_when_asked(tiny, tmp_path):
     }
 
 
-def test_an_active_run_is_reused_and_left_open(tiny, tmp_path):
-    with wandb.init(mode="offline", dir=tmp_path) as mine:
-        mine.log({"before": 1}, step=10**6)
-        imrl.train(**tiny, out=tmp_path / "run")
-        assert wandb.run is mine
-    assert not (tmp_path / "run" / "wandb").exists()
-    assert metrics(read_back(tmp_path))[-1]["frames"] == 1024
-
-
-def test_an_active_runs_config_is_not_overwritten(tiny, tmp_path):
+def test_an_active_run_is_reused_and_left_open_with_its_config(tiny, tmp_path):
     with wandb.init(mode="offline", dir=tmp_path, config={"lr": 7, "env": "prod"}) as mine:
+        mine.log({"before": 1}, step=10**6)
         run = imrl.train(**tiny, out=tmp_path / "run")
+        assert wandb.run is mine
         assert (mine.config["lr"], mine.config["env"], mine.config["seed"]) == (7, "prod", 0)
         assert mine.config["imrl"]["lr"] == run.config.lr != 7
+    assert not (tmp_path / "run" / "wandb").exists()
+    assert metrics(read_back(tmp_path))[-1]["frames"] == 1024
 
 
 @pytest.mark.parametrize("opened", [False, True])
