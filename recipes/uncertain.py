@@ -1,6 +1,8 @@
 """A setup of your own: ask whenever the actor is unsure, as often as the budget allows.
 
 cd recipes && imrl sweep --setups immarl uncertain=uncertain:setup --budget 0.1 0.25 --out study
+
+A threshold cannot tell equal entropies apart, so it misses a budget where few observations differ.
 """
 
 import torch
@@ -35,6 +37,8 @@ class AskWhenUncertain(TensorDictModuleBase):
 
 def setup(config, env):
     """`random`, whose messages are free, with its coin replaced."""
+    if config.recurrent or env.learners or len(env.sets) > 1:
+        raise imrl.ImrlError("this setup takes one learner with no GRU, and one explorer.")
     chain = list(imrl.make_policy(config.replace(setup="random"), env).module)
     actor = next(each for each in chain if isinstance(each, imrl.MosaicActor))
     given = env.observation_spec.get("message", None)

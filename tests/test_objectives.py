@@ -10,7 +10,7 @@ from tensordict import NonTensorStack, TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.modules import ProbabilisticActor
+from torchrl.modules import ProbabilisticActor, ValueOperator
 
 import imrl
 from imrl.keys import RANGED
@@ -336,3 +336,28 @@ def test_a_minibatch_keeps_each_frames_text_with_its_numbers():
     frames = TensorDict(at=torch.arange(6), name=NonTensorStack(*"012345"), batch_size=[6])
     for part in imrl.minibatches(frames, 3):
         assert list(part["name"]) == [str(at) for at in part["at"].tolist()]
+
+
+def test_a_stock_critics_large_errors_do_not_shrink_the_policys_step():
+    def moved(stake):
+        torch.manual_seed(0)
+        env = Guess((stake,))
+        actor = imrl.MosaicActor(MLP(1, 2), env.action_spec, informed=False)
+        loss = imrl.MosaicPPOLoss(actor, ValueOperator(MLP(1, 1), ["observation"]))
+        with torch.no_grad():
+            batch = env.rollout(1, actor)
+        before = torch.nn.utils.parameters_to_vector(actor.parameters())
+        imrl.PPOUpdate(loss, epochs=1)(batch)
+        return torch.nn.utils.parameters_to_vector(actor.parameters()) - before
+
+    torch.testing.assert_close(moved(1e6), moved(1.0), atol=1e-5, rtol=0)
+
+
+def test_a_critic_that_reads_a_trunk_must_hold_it_or_it_would_bootstrap_from_the_wrong_step():
+    env, trunk = Guess(), imrl.Trunk(MLP(2, 3), "observation")
+    actor = imrl.MosaicActor(MLP(3, 2), env.action_spec, view=trunk.features, informed=False)
+    critic = imrl.MosaicCritic(MLP(3, 1), learner_key=trunk.features)
+    batch = env.rollout(1, TensorDictSequential(trunk, actor))
+    imrl.MosaicAdvantage(TensorDictSequential(trunk, critic))(batch)
+    with pytest.raises(imrl.ImrlError, match="must itself hold"):
+        imrl.MosaicAdvantage(critic)(batch)

@@ -8,6 +8,8 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from test_resume import outcome
+from torch import nn
+from torchrl.modules import ValueOperator
 
 import imrl
 from imrl import ImrlError, tasks
@@ -57,9 +59,36 @@ def test_a_users_critic_is_trained_saved_and_needed_to_resume(tiny, tmp_path):
     assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("given", [{"setup": lambda config, env: 3}, {"critic": 3}])
-def test_what_is_no_policy_or_critic_is_refused_before_a_folder_is_made(tiny, tmp_path, given):
-    with pytest.raises(ImrlError, match=r"not (int|3)"):
+def test_lazy_layers_are_sized_before_they_are_saved(tiny, tmp_path):
+    def setup(config, env):
+        return imrl.MosaicActor(nn.LazyLinear(2), env.action_spec, informed=False)
+
+    own = {"env": own_tasks.Plain, "setup": setup}
+    own["critic"] = lambda *_: ValueOperator(nn.LazyLinear(1), ["state"])
+    imrl.train(**tiny | own | {"frames": 128}, out=tmp_path)
+    assert imrl.train(resume=tmp_path, frames=256, **own).frames == 256
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"setup": lambda config, env: 3}, "not int"),
+        ({"critic": 3}, "not int"),
+        ({"critic": nn.Linear(1, 1)}, "not Linear"),
+        ({"critic": lambda config, env, policy: None}, "not NoneType"),
+        *(
+            (
+                {"critic": ValueOperator(nn.LazyLinear(1), [key]), "fixed_price": 1},
+                f"'{key}' is mis",
+            )
+            for key in ("obsevation", "inquiry", "observation_features")
+        ),
+    ],
+)
+def test_what_is_no_policy_or_critic_is_refused_before_a_folder_is_made(
+    tiny, tmp_path, given, cause
+):
+    with pytest.raises(ImrlError, match=cause):
         imrl.train(**tiny, **given, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

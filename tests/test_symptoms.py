@@ -66,6 +66,13 @@ def test_not_asking_at_a_price_that_the_user_set_is_no_symptom(run):
     assert said(replace(run, policy=policy), 0.5, 0.0, SELLS) is None
 
 
+def test_a_gate_of_the_users_own_is_checked_against_its_budget(run):
+    config = imrl.Config(budget=0.1, spread=False)
+    policy = imrl.make_policy(config.replace(setup="random"), run.env)
+    own = replace(run, config=config, policy=policy)
+    assert "breaks its budget" in said(own, 1.0, 0.13, None) and not said(own, 1.0, 0.1, None)
+
+
 @pytest.mark.parametrize(("lr", "lines"), [(1e-12, 1), (0.01, 0)])
 def test_a_real_run_says_that_it_did_not_learn_only_if_so(lr, lines, tmp_path, caplog):
     size = {"frames": 16_384, "num_envs": 64, "steps": 16, "final_episodes": 100}

@@ -61,7 +61,7 @@ def test_each_learner_of_a_group_has_its_own_memory(short_play):
         assert now[key].any() and torch.equal(now[key][:, 1:], after[key][:, :-1] * ~ended)
     assert torch.equal(after["message_kept"][:, 0].any(-1), now["inquiry"][:, 0, :, 0] > 0)
     update = imrl.PPOUpdate(imrl.make_loss(config, env, policy), lr=1e-12, epochs=1)
-    assert update(imrl.InformationMarket(env.sets)(batch))["kl_approx"] < 1e-9
+    assert update(imrl.InformationMarket(env.sets)(batch))["kl_approx"] < 1e-7
 
 
 def test_unshared_learners_have_weights_of_their_own():

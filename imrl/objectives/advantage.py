@@ -37,6 +37,10 @@ SPIKE = 1000  # times that widest deviation, at most, or one faulty reward would
 TRIFLE = 0.003  # of a typical value
 SPARSE = 0.001  # of the steps in a batch, that have a reward
 BANDS = range(-12, 12)  # of log price
+BEFOREHAND = (
+    "A critic values a step before the policy acts there. So it must read no decision, and must "
+    "itself hold any module whose output it reads, as in TensorDictSequential(trunk, critic)."
+)
 
 Ends = tuple[Tensor, Tensor]
 
@@ -200,8 +204,7 @@ class MosaicAdvantage(GAE):
                 now.update(torch.stack([step.select(*critic.out_keys) for step in steps], -1))
             else:
                 critic(now)
-            # What the policy wrote, such as the price's level, lasts into the following step.
-            after = now.exclude("next").copy().update(read(now, "next").copy())
+            after = self.following(now, read(now, "next"))
             if not (self.stepwise and self.gamma.is_cpu):  # a GPU would have to wait for a count
                 return now, critic(after)
         # Elsewhere than at a cut, the following value is the next step's own.
@@ -214,6 +217,16 @@ class MosaicAdvantage(GAE):
         for side in (self.learner, *self.explorers.values()):
             after.set(side.value, read(now, side.value).index_put(at, few.get(side.value)))
         return now, after
+
+    def following(self, now: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
+        """The step `after`, for the critic. Of what the policy wrote `now`, only prices last."""
+        lasting = (
+            key for each in self.sets for key in (each.price, each.fee, each.level, each.kind)
+        )
+        after = now.select(*lasting, strict=False).copy().update(after.copy())
+        for key in self.value_network.in_keys:
+            read(after, key, BEFOREHAND)
+        return after
 
     def _estimate(
         self,

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from tensordict import TensorDictBase
@@ -39,6 +39,9 @@ class PPOUpdate:
     Adam keeps its largest second moments (AMSGrad). Otherwise they decay once a policy is sure of
     itself, and the entropy bonus then moves it at full speed, until a solved task is lost.
 
+    A critic that is not adaptive has its gradient clipped apart. That grows with the rewards, and
+    would otherwise shrink the policy's to nothing.
+
     The arguments are the `Config` settings of the same names. `lr` may be changed between calls.
     `compile` may also be `"trace"`, which needs no C++ compiler. With either, whatever the loss
     reads that is not a tensor is fixed at the first call.
@@ -58,6 +61,9 @@ class PPOUpdate:
         self.epochs, self.minibatch = whole("epochs", epochs), whole("minibatch", minibatch)
         self.max_grad_norm = number("max_grad_norm", max_grad_norm, above=0)
         self.weights = [each for each in loss.parameters() if each.requires_grad]
+        own = set() if loss.advantage.adaptive else set(loss.critic_network.parameters())
+        parts = ([each for each in self.weights if (each in own) is side] for side in (False, True))
+        self.clipped = [part for part in parts if part]
         self.frozen = [each for each in loss.parameters() if not each.requires_grad]
         self.rate = torch.tensor(lr, device=self.weights[0].device)
         self.compiled = Compiled(self._step_on, self._state, compile) if compile else None
@@ -124,7 +130,10 @@ class PPOUpdate:
         first, *rest = (each for name, each in outputs.items() if name.startswith("loss_"))
         self.optimizer.zero_grad()
         sum(rest, first).backward()
-        norm = nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm, foreach=not self.native)
+        clip = partial(
+            nn.utils.clip_grad_norm_, max_norm=self.max_grad_norm, foreach=not self.native
+        )
+        norm = reduce(torch.hypot, map(clip, self.clipped))
         self.optimizer.step()
         return {name: each.detach() for name, each in outputs.items()} | {"grad_norm": norm}
 

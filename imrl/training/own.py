@@ -3,7 +3,11 @@
 import re
 from typing import Any
 
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+
 from imrl.config import SETUPS, Config, env_name, is_lost
+from imrl.envs import TaskEnv
 from imrl.errors import ImrlError
 from imrl.training.environments import TRUST
 from imrl.training.folder import RunFolder
@@ -16,6 +20,20 @@ def setup_name(factory: Factory) -> str:
     place = re.sub(r"[^\w.:]", "", f"{named.__module__}:{named.__qualname__}")
     name = re.split(r"[.:]", place)[-1][:64]
     return f"{'own' if name in (*SETUPS, 'lambda') else name}={place}"
+
+
+def own_critic(
+    given: Any, config: Config, env: TaskEnv, policy: TensorDictModuleBase
+) -> TensorDictModuleBase:
+    """The critic that `train` was given, or that a function which it was given makes."""
+    makes = callable(given) and not isinstance(given, nn.Module)
+    critic = given(config, env, policy) if makes else given
+    if not isinstance(critic, TensorDictModuleBase):
+        raise ImrlError(
+            "critic must be a TensorDict module, such as MosaicCritic(net), or a function that "
+            f"returns one, not {type(critic).__name__}."
+        )
+    return critic
 
 
 def objects(factory: Factory | None, critic: Any) -> list[str]:

@@ -19,6 +19,7 @@ FEWEST_FRAMES, FEWEST_EPISODES = 10_000, 50  # a smaller run is a trial, and sho
 RANDOM_EPISODES, RANDOM_STEPS = 512, 5000
 SOLVED = 0.9  # a return on MiniGrid
 ALWAYS = 0.99  # an EQ
+OVER = 1.2  # times a budget, which chance would not explain
 
 Row = dict[str, Any]
 
@@ -56,11 +57,19 @@ def symptom(run: Run, rows: list[Row], by_chance: Callable[[], Returns | None]) 
     too_small = run.frames < FEWEST_FRAMES or config.final_episodes < FEWEST_EPISODES
     if too_small or config.setup in BASELINES:
         return None
-    found = _overpaying(run, summary)
+    found = _overspending(run, summary) or _overpaying(run, summary)
     if not found and not (run.env.on_grid and summary["return"] >= SOLVED):
         chance = by_chance()
         found = chance and (_disagreeing(run, summary, rows, chance) or _idle(run, summary, chance))
     return f"{found}. See {PAGE}." if found else None
+
+
+def _overspending(run: Run, summary: Row) -> str | None:
+    """No price holds a gate of the user's own to its budget."""
+    budget = run.config.budget
+    if budget and not run.budget and summary["eq"] > OVER * budget:
+        return f"The learner breaks its budget of {budget:g}: its EQ is {summary['eq']:.3g}"
+    return None
 
 
 def _overpaying(run: Run, summary: Row) -> str | None:

@@ -61,8 +61,6 @@ def train(
     """
     if callback is not None and not callable(callback):
         raise ImrlError(f"callback must be a function that takes a row, not {callback!r}.")
-    if critic is not None and not callable(critic):
-        raise ImrlError(f"critic must be a TensorDict module or a function, not {critic!r}.")
     settings = (config.model_dump(exclude_unset=True) if config else {}) | settings
     own = setup if callable(setup) else None
     if setup is not None and not (own and resume is not None):

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 
 from imrl.compiling import Compile, has_compiler
 from imrl.config import Config
 from imrl.envs import TaskEnv
-from imrl.modules import advance_schedules
+from imrl.modules import advance_schedules, execution_mode
 from imrl.objectives import PPOUpdate
-from imrl.seeding import seed_all
+from imrl.seeding import forked_rngs, seed_all
+from imrl.training.own import own_critic
 from imrl.training.rollouts import Rollouts
 from imrl.training.setups import Factory, make_loss, make_policy
 from imrl.transforms import InformationMarket, InformationMetrics, MetricLog
@@ -38,8 +38,7 @@ class Trainer:
         self.config, self.env = config, env
         env.known_scales = env.scales_at(config.gamma)
         policy = make_policy(config, env) if factory is None else factory(config, env)
-        if critic is not None and not isinstance(critic, TensorDictModuleBase):
-            critic = critic(config, env, policy)
+        critic = None if critic is None else own_critic(critic, config, env, policy)
         self.policy = policy.to(config.device)
         self.loss = make_loss(config, env, policy, critic).to(config.device)
         # A graph would freeze any Python state in a user's own modules.
@@ -60,6 +59,15 @@ class Trainer:
         self.rollouts = Rollouts(env.carry(policy), policy, compile=ours and compile)
         self.frames, self.seconds = 0, 0.0
         self.losses: dict[str, float] = {}
+        if not ours or critic is not None:
+            self._rehearse()
+
+    @torch.no_grad()
+    def _rehearse(self) -> None:
+        """Before anything is saved, a user's modules show their faults and size any lazy layers."""
+        with forked_rngs(), execution_mode():
+            now = self.rollouts.now
+            self.loss.critic_network(self.loss.advantage.following(self.policy(now.clone()), now))
 
     def collect(self) -> TensorDictBase:
         return self.metrics(self.market(self.rollouts.take(self.config.steps)))

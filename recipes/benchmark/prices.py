@@ -10,6 +10,7 @@ from tables import header, row
 
 PRICES, TUNED_AT, TUNING_SEED = [5, 10, 20, 30, 40, 60, 80, 160], 40, 100
 WITHIN, EPISODES = 140, 500  # of the best net return; in an evaluation
+MAINTENANCE = {"env": "imrl.tasks:Maintenance", "keep_message": True}
 STAGES = ["tune", "peer", "ours"]
 SETTINGS = [
     {"learning_rate": 1e-3, "gamma": 0.98, "gae_lambda": 0.8, "ent_coef": 0.01},
@@ -48,7 +49,12 @@ def prices(args):
             chosen = tried.index(min(tried, key=_rank))
             theirs = [peer("peer", chosen, price, seed) for price in PRICES]
         terms = {"prices": PRICES, "episodes": EPISODES, "frames": args.frames, "seed": seed}
+        terms |= MAINTENANCE
         name = f"ours-frames{args.frames}-seed{seed}"
+        if "ours" in args.stages and not (args.results / f"{name}.json").exists():
+            called(
+                "processes.rate", learner="ours.trainer", frames=args.frames, **MAINTENANCE
+            )  # compiles
         _compare(seed, best, kept(name, "ours" in args.stages, "ours.maintenance", **terms), theirs)
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from prices import STAGES, prices
+from prices import MAINTENANCE, STAGES, prices
 from processes import launched, worker
 from tables import header, interleaved, ratios, row, spread, thousands
 
@@ -22,7 +22,6 @@ RATE = "processes.rate"
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "NUMBA_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 NO_COMPILER = {"CXX": "no-such-compiler"}
 FOUR_ROOMS = {"env": "MiniGrid-FourRooms-v0"}
-MAINTENANCE = {"env": "imrl.tasks:Maintenance", "keep_message": True}
 
 
 def schedule(args):
