@@ -192,7 +192,7 @@ class Config(BaseModel):
     takes minutes, of four million or more. Others of 40,000 or more are traced. Your own setup or
     critic is neither."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
-    """PyTorch's threads. More than one helps only with the CNN or wide layers."""
+    """PyTorch's threads, in training and evaluation. More help only the CNN or wide layers."""
     env_processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] = 1
     """Processes that step Gymnasium environments with no vector form. Raise it, up to your cores,
     if a step takes 5 microseconds or more. Each is a fork, with its own copy of anything that the

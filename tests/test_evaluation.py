@@ -191,3 +191,14 @@ def test_a_price_outside_the_trained_range_gets_an_answer_and_a_line(
 def test_the_command_refuses_impossible_terms(flags, folder, capsys):
     assert main(["eval", str(folder), *flags.split()]) == 1
     assert "price" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("trained", "played"), [(1, 1), (64, 2)])
+def test_a_run_plays_with_its_own_threads_but_no_more_than_the_callers(trained, played, request):
+    config, env, seen = imrl.Config(threads=trained), imrl.make_env(imrl.tasks.Doors, 2), set()
+    policy = imrl.make_policy(config, env)
+    policy.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    imrl.evaluate(imrl.Run(config, policy, env, 0, None, None), env, episodes=2)
+    assert seen == {played} and torch.get_num_threads() == 2

@@ -25,6 +25,7 @@ from imrl.seeding import forked_rngs, held_out, seed_all, shortened
 from imrl.training.environments import evaluation_env
 from imrl.training.players import Changes, Player, Tracer, make_player
 from imrl.training.run import Run, load
+from imrl.training.threads import threads
 from imrl.training.tracing import is_traceable
 from imrl.transforms.metrics import step_totals
 
@@ -129,6 +130,8 @@ def staged(
     run, policy = (subject, subject.policy) if isinstance(subject, Run) else (None, subject)
     with ExitStack() as stack:
         stack.enter_context(forked_rngs())
+        if run is not None:  # which may come from a larger machine
+            stack.enter_context(threads(min(run.config.threads, torch.get_num_threads())))
         if not ready:
             if run is not None:
                 source = run.env if env is None else env

@@ -6,8 +6,6 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-
 from imrl.config import BASELINES, MOVABLE, PAYMENTS, Config, env_name, is_unnamed
 from imrl.envs import Scales, TaskEnv
 from imrl.errors import ImrlError
@@ -27,6 +25,7 @@ from imrl.training.migration import migration
 from imrl.training.own import objects, require_critic, setup_name, stored_factory
 from imrl.training.run import Run
 from imrl.training.setups import Factory, checked
+from imrl.training.threads import threads
 from imrl.training.tracking import placed, sweep_settings
 from imrl.training.trainer import Trainer
 
@@ -180,9 +179,7 @@ def _opened(
     config: Config, source: Any, num_envs: int | None, scales: Sequence[float] = ()
 ) -> Iterator[TaskEnv]:
     """The run's environment, with PyTorch's threads and random streams put back afterwards."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(config.threads)
-    try:
+    with threads(config.threads):
         if (num_envs or 0) > MOST_ENVS:  # so many may be too large or too slow to make
             with closing(open_env(config, source, None, config.seed)) as few:
                 require_room(config, few)
@@ -190,5 +187,3 @@ def _opened(
         with forked_rngs(), closing(env):
             require_room(config.replace(num_envs=env.engine.count), env)
             yield env
-    finally:
-        torch.set_num_threads(threads)

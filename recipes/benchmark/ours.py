@@ -92,7 +92,6 @@ def best(prices):
 
 def maintenance(prices, episodes, **settings):
     """One run's net return at each price."""
-    torch.set_num_threads(1)
     run = imrl.train(progress=False, **settings)
     rows = imrl.frontier(run, prices=prices, greedy=True, episodes=episodes)
     return [each["net_return"] for each in rows]
