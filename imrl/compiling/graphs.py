@@ -99,9 +99,7 @@ class Compiled:
         before = [each.clone() for each in held]
         with forked_rngs():
             try:
-                # With no mode to find, `make_fx` makes one for each tensor whose shape it notes.
-                with tracing(TracingContext(FakeTensorMode(allow_fallback_kernels=True))):
-                    traced = _tidied(make_fx(flat)(*state, *inputs))
+                traced = _tidied(graph_of(flat, [*state, *inputs]))
             except RuntimeError as error:
                 raise ImrlError(
                     f"this step cannot be compiled, so turn compile off: {error}"
@@ -119,6 +117,13 @@ class Compiled:
             else:
                 run = scripted(traced)
         return _Graph(lambda given: run(constants + given), held, names, scans)
+
+
+def graph_of(step: Callable[..., Any], inputs: Sequence[Tensor], **options: Any) -> fx.GraphModule:
+    """The operators that `step` runs on `inputs`. `options` are those of `make_fx`."""
+    # With no mode to find, `make_fx` makes one for each tensor whose shape it notes.
+    with tracing(TracingContext(FakeTensorMode(allow_fallback_kernels=True))):
+        return make_fx(step, **options)(*inputs)
 
 
 def _lifted(traced: fx.GraphModule) -> list[Tensor]:

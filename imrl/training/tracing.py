@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from tensordict import NestedKey
 from torch import Tensor, nn
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+
+from imrl.compiling.graphs import graph_of
 
 Entries = dict[NestedKey, Tensor]
 Step = Callable[[Entries], Entries]
@@ -36,9 +37,9 @@ def traced(step: Step, example: Entries, outputs: Iterable[NestedKey]) -> Step:
             made = step(dict(zip(given, tensors, strict=True)))
         return tuple(made[key] for key in wanted)
 
-    # `make_fx` fixes every shape, which `jit.trace` alone would work out again at each call.
     tensors = tuple(each.clone() for each in example.values())
-    graph = make_fx(on_tensors, pre_dispatch=True)(*tensors)
+    # This fixes every shape, which `jit.trace` alone would work out again at each call.
+    graph = graph_of(on_tensors, tensors, pre_dispatch=True)
     with warnings.catch_warnings(action="ignore"):  # TorchScript's successors need a C++ compiler
         frozen = torch.jit.freeze(torch.jit.trace(graph.eval(), tensors, check_trace=False))
     # TorchScript's static runtime reuses its buffers, which saves a quarter of a step.
