@@ -1,5 +1,6 @@
 """A run opens without its environment, and knows its task from others."""
 
+import pickle
 import sys
 from collections import Counter
 
@@ -119,3 +120,29 @@ def test_an_evaluation_spares_torchrl_environments_that_have_finished():
     calls.clear()
     steps = imrl.evaluate(policy, env, episodes=12)["steps"]
     assert 1 < steps < 9 and calls["step"] == round(12 * steps)
+
+
+MASKED = imrl.Task("Taxi-v4", observation=torch.clone, state=["prob"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"env": imrl.tasks.diagnosis, "env_processes": 2}, {"env": MASKED}],
+    ids=["grid", "sensors", "masked"],
+)
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_run_can_be_pickled_as_a_worker_process_would_return_it(settings, tiny, tmp_path):
+    run = imrl.train(**tiny | settings | {"frames": 128}, out=tmp_path)
+    twin, loaded = pickle.loads(pickle.dumps([run, imrl.load(tmp_path)]))
+    assert imrl.evaluate(twin, episodes=4) == imrl.evaluate(run, episodes=4)
+    torch.testing.assert_close(loaded.policy.state_dict(), run.policy.state_dict())
+
+
+@pytest.mark.parametrize("source", ["MiniGrid-Dynamic-Obstacles-Random-5x5-v0", imrl.tasks.Doors])
+def test_a_pickled_environment_goes_on_as_the_original_does(source):
+    env = imrl.make_env(source, 4, 0)
+    step, played = env.reset(), []
+    for each in (pickle.loads(pickle.dumps(env)), env):
+        now = step.clone().set("action", torch.ones(4).long())
+        played.append(torch.stack([each.step_and_maybe_reset(now.clone())[0] for _ in range(101)]))
+    assert (played[0] == played[1]).all() and played[0]["next", "done"].any()

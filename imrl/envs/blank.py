@@ -1,5 +1,6 @@
 """An environment's shapes without the environment, for a trained policy that only has to act."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -33,14 +34,14 @@ def blank_env(description: dict[str, Any], num_envs: int | None = None) -> TaskE
         for view in description["views"]
     }
     joined = {name: _key(key) for name, key in description["joined"].items()}
-
-    def stand_in() -> RandomPlay:
-        zeros = env.observation_spec.zero((2,)).flatten(0, 1)
-        return RandomPlay(zeros, lambda gamma: Scales(*description["scales"]), set())
-
-    env = TaskEnv(task, Views(task, engine, lenses, joined), stand_in)
+    env = TaskEnv(task, Views(task, engine, lenses, joined), _refuse)
+    env.player, env.known_scales = partial(_zeros, env), Scales(*description["scales"])
     env.started = True  # so that a step gives the same advice as a reset
     return env
+
+
+def _zeros(env: TaskEnv) -> RandomPlay:
+    return RandomPlay(env.observation_spec.zero((2,)).flatten(0, 1), env.scales_at, set())
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:

@@ -82,6 +82,7 @@ class ForkedEngine(Engine):
         for process in self.children:
             process.join(PATIENCE)
             process.kill()
+        self.pipes, self.children = [], []  # which cannot be pickled, as a finished run is
         self.share.engine.close()
 
     def _ask(self, name: str, *arguments: Any) -> list[Any]:

@@ -231,17 +231,8 @@ def _mask(engine: Engine, key: NestedKey, view: View) -> Lens:
     if not (sizes := engine.actions.sizes):
         raise ImrlError("a mask needs discrete actions, and this environment's are real numbers.")
     pick, _ = _pick(engine, key, view)
-
-    def parts(seen: Any, info: Any) -> dict[tuple[str, ...], Tensor]:
-        """Gymnasium gives each of several choices a mask of its own."""
-        found = leaves(pick(seen, info))
-        return {at: torch.as_tensor(part).flatten(1 + len(engine.learners)) for at, part in found}
-
-    def in_a_row(seen: Any, info: Any) -> Tensor:
-        return torch.cat([*parts(seen, info).values()], -1)
-
     form, each = Form(repr(key), [sum(sizes)], "bool"), engine.learners
-    example = parts(engine.look(), engine.info)
+    example = _parts(pick(engine.look(), engine.info), each)
     form.encoded(torch.cat([*example.values()], -1), (engine.count, *each))
     lengths = {at: part.shape[-1] for at, part in example.items()}
     named = not all(name.isdigit() for at in lengths for name in at)
@@ -254,7 +245,16 @@ def _mask(engine: Engine, key: NestedKey, view: View) -> Lens:
         raise ImrlError(
             f"{key!r} has parts of {[*lengths.values()]} entries, for choices among {[*sizes]}."
         )
-    return Lens(in_a_row, form, each)
+    return Lens(partial(_in_a_row, pick, each), form, each)
+
+
+def _parts(mask: Any, learners: tuple[int, ...]) -> dict[tuple[str, ...], Tensor]:
+    """Gymnasium gives each of several choices a mask of its own."""
+    return {at: torch.as_tensor(part).flatten(1 + len(learners)) for at, part in leaves(mask)}
+
+
+def _in_a_row(pick: Pick, learners: tuple[int, ...], seen: Any, info: Any) -> Tensor:
+    return torch.cat([*_parts(pick(seen, info), learners).values()], -1)
 
 
 def _one_row(mask: Any, learners: tuple[int, ...]) -> np.ndarray:
@@ -268,25 +268,36 @@ def _one_row(mask: Any, learners: tuple[int, ...]) -> np.ndarray:
 def _pick(engine: Engine, key: NestedKey, view: View) -> tuple[Pick, Any]:
     """How to take `view`, and its path in the observation: one, a dict of them, or `None`."""
     if callable(view):
-        pick = view if _takes_info(view) else lambda seen, info: view(seen)
-        whole = engine.whole
-        return (pick if whole is None else lambda seen, info: pick(seen[whole], info)), None
+        return partial(_by_function, view, engine.whole, _takes_info(view)), None
     if isinstance(view, list):
         names = {each if isinstance(each, str) else "_".join(each): each for each in view}
         parts = {name: _pick(engine, key, each) for name, each in names.items()}
         origins = {name: origin for name, (_, origin) in parts.items()}
-        return lambda *both: {name: part(*both) for name, (part, _) in parts.items()}, origins
+        return partial(_by_names, {name: pick for name, (pick, _) in parts.items()}), origins
     if not isinstance(view, str | tuple) or not view:
         raise ImrlError(f"{key!r} must be a key, a list of keys or a function, not {view!r}.")
     path = (view,) if isinstance(view, str) else view
     if (path[0] if len(path) == 1 else path) in _keys(engine):
-        return lambda seen, info: reduce(getitem, path, seen), path
+        return partial(_by_path, (0, *path)), path
     inner = path[1:] if path[0] == "info" and path[1:] else path
     if inner[0] in engine.info and path[-1] not in engine.unreadable:
-        return lambda seen, info: reduce(getitem, inner, info), None
+        return partial(_by_path, (1, *inner)), None
     known = f"the observation's keys are {_keys(engine)}, and a reset's info has {[*engine.info]}."
     cause = engine.unreadable.get(path[-1], known)
     raise ImrlError(f"the key {view!r} cannot be read for {key!r}: {cause}")
+
+
+def _by_function(view: Any, whole: Any, takes_info: bool, seen: Any, info: Any) -> Any:
+    return view(seen if whole is None else seen[whole], *[info] * takes_info)
+
+
+def _by_names(picks: dict[str, Pick], *both: Any) -> dict[str, Any]:
+    return {name: pick(*both) for name, pick in picks.items()}
+
+
+def _by_path(path: tuple[Any, ...], *both: Any) -> Any:
+    """`path` begins with 0 for the observation, or 1 for the info."""
+    return reduce(getitem, path, both)
 
 
 def _takes_info(view: Callable[..., Any]) -> bool:

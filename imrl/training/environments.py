@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import gymnasium
@@ -99,16 +100,16 @@ def obstacle(config: Config, allow_import: bool) -> str | None:
 
 def stand_in(folder: RunFolder, why: str) -> TaskEnv:
     """The shapes of the run's environment. Making one to play from it raises `why`."""
-
-    def refuse() -> NoReturn:
-        raise ImrlError(why)
-
     if not folder.task.exists():
-        refuse()
+        _refuse(why)
     with reading(folder.task):
         env = blank_env(read_json(folder.task)["description"])
-    env.task = replace(env.task, source=refuse)
+    env.task = replace(env.task, source=partial(_refuse, why))
     return env
+
+
+def _refuse(why: str) -> NoReturn:
+    raise ImrlError(why)
 
 
 def record_task(folder: RunFolder, env: TaskEnv) -> None:

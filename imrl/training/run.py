@@ -30,6 +30,7 @@ class Run:
     """What `train` and `load` return. `summary` is `None` until the run has finished.
 
     `env` is there for its `task`, specs and `scales`. `make_env(run.env)` makes one to step.
+    A run can be pickled if its task and its modules can, so a worker process may return one.
     """
 
     config: Config

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 from minigrid.minigrid_env import MiniGridEnv
@@ -13,6 +13,8 @@ from imrl.envs.grid.tasks import encode_state
 POOL_SIZE = 4096
 FIRST_LAYOUTS = 1024
 FRAMES_PER_LAYOUT = 1024
+
+Layout = tuple[np.ndarray, list[int]]
 
 
 def draw_level(levels: Sequence[int] | None, rng: np.random.Generator) -> int:
@@ -33,9 +35,7 @@ class LayoutPool:
         task = copy(task)
         task.gen_obs = dict  # half of a reset, and never read
         self._generate = partial(_generate, task)
-        # An evaluation plays the same first levels at each price. Later ones are not kept, as a
-        # trickle of small lasting arrays would break up the heap that a run's batches reuse.
-        self._remembered = lru_cache(2 * FIRST_LAYOUTS)(self._generate)
+        self.known: dict[int, Layout] = {}
         grid, facts = self._generate(0)
         size = POOL_SIZE if levels is None else len(levels)
         self.grids = np.zeros((size, *grid.shape), np.uint8)
@@ -43,6 +43,17 @@ class LayoutPool:
         for slot, level in enumerate(() if levels is None else levels):
             self.grids[slot], self.facts[slot] = self._generate(int(level))
         self.clear()
+
+    def _remembered(self, level: int) -> Layout:
+        """An evaluation plays the same first levels at each price.
+
+        Later ones are not kept, as a trickle of small lasting arrays would break up the heap.
+        """
+        if level not in self.known:
+            if len(self.known) == 2 * FIRST_LAYOUTS:
+                del self.known[next(iter(self.known))]
+            self.known[level] = self._generate(level)
+        return self.known[level]
 
     def clear(self) -> None:
         """Forget the layouts made so far."""
@@ -73,7 +84,7 @@ class LayoutPool:
         _copy_rows(self.facts, slots, facts, rest)
 
 
-def _generate(task: MiniGridEnv, level: int) -> tuple[np.ndarray, list[int]]:
+def _generate(task: MiniGridEnv, level: int) -> Layout:
     task.reset(seed=level)
     ends = [*getattr(task, "success_pos", (0, 0)), *getattr(task, "failure_pos", (0, 0))]
     obstacles = [at for ball in getattr(task, "obstacles", ()) for at in ball.cur_pos]
