@@ -10,6 +10,7 @@ from .metrics import equilibrium_quotient as equilibrium_quotient
 from .metrics import value_of_information as value_of_information
 from .modules import ActionMemory as ActionMemory
 from .modules import ChannelFee as ChannelFee
+from .modules import Clock as Clock
 from .modules import ExplorerMessage as ExplorerMessage
 from .modules import FixedPrice as FixedPrice
 from .modules import InformationValue as InformationValue

@@ -10,6 +10,7 @@ import torch
 
 import imrl
 from imrl import ImrlError
+from imrl.envs.grid.tasks import contents_of
 from imrl.modules.base import find
 from imrl.studies.plan import lay_out, plan
 from imrl.studies.workers import run_one
@@ -104,6 +105,18 @@ def test_a_run_whose_task_was_misread_opens_with_one_line_that_says_so(
     (line,) = (each for each in caplog.messages if "misread" in each)
     assert [each for each in MISREAD.values() if each in line] == [cause] and "\n" not in line
     assert imrl.evaluate(run, episodes=4)["episodes"] == 4
+
+
+def test_an_old_run_keeps_its_encoders_on_a_grid_that_now_gets_others(copy, monkeypatch, caplog):
+    def richer(*task):
+        found = contents_of(*task)
+        return found._replace(centred=False, objects=(*found.objects, (11, 0, 0)))
+
+    before = imrl.load(folder := copy("minigrid"))
+    monkeypatch.setattr("imrl.envs.make._contents", {})
+    monkeypatch.setattr("imrl.envs.make.contents_of", richer)
+    torch.testing.assert_close(imrl.load(folder).policy.state_dict(), before.policy.state_dict())
+    assert "on the grid's edge" in caplog.text
 
 
 def test_a_setups_own_buffer_may_have_moved_past_other_modules(copy):

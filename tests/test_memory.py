@@ -3,7 +3,7 @@
 import pytest
 import torch
 from games import MLP
-from own_tasks import Coin
+from own_tasks import Coin, Plain, variant
 from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector
@@ -215,3 +215,38 @@ def test_a_kept_message_learns_on_the_explorers_advantage_alone(silent, moves, s
         for part in find(loss, kind)
     }
     assert moved.pop(imrl.ExplorerMessage) == moves and set(moved.values()) == {not moves}
+
+
+def ending(after, chance=0.0, how="terminated"):
+    def step(self, action):
+        seen, reward, limit, _, info = Plain.step(self, action)
+        ended = self.np_random.random() < chance or (limit and how == "terminated")
+        return seen, reward, ended, limit and how != "terminated", info
+
+    return variant(steps=after, step=step)
+
+
+@pytest.mark.parametrize(
+    ("source", "horizon"),
+    [
+        (ending(7), 7),
+        (ending(600), 600),
+        (ending(20, chance=0.1), 20),
+        (ending(7, chance=0.1, how="truncated"), 0),
+        (imrl.tasks.diagnosis, 0),
+        (ending(1), 0),
+    ],
+)
+def test_a_time_limit_that_is_reported_as_terminated_is_found(source, horizon):
+    assert imrl.make_env(source, 2).scales.horizon == horizon
+
+
+def test_the_critic_alone_gets_a_clock_and_a_purchase_does_not_reset_it():
+    config, env = imrl.Config(keep_message=True, gamma=0.5), imrl.make_env(ending(3), 8, 0)
+    policy = imrl.make_policy(config, env)
+    batch = env.carry(policy).rollout(6, policy, break_when_any_done=False)
+    expected = torch.tensor([[0, 0], [1 / 3, 1 / 4 - 1 / 8], [2 / 3, 1 / 2 - 1 / 8]] * 2)
+    torch.testing.assert_close(batch["clock"], expected.expand(8, 6, 2))
+    assert batch["inquiry"].any()
+    assert "clock" in imrl.make_loss(config, env, policy).critic_network.in_keys
+    assert "clock" not in policy[:-1].in_keys

@@ -11,6 +11,7 @@ from imrl import DRU, ImrlError, make_env
 from imrl.nn import (
     CategoryEncoder,
     ConvEncoder,
+    DictEncoder,
     GridEncoder,
     ImageEncoder,
     Network,
@@ -319,3 +320,14 @@ def test_the_binary_dru_stays_finite_far_from_zero():
     logit = torch.tensor([-1e4, 1e4, -1e4], requires_grad=True)
     log_prob = DRU().distribution(logit).log_prob(torch.tensor([1.0, 0, 0])).sum()
     assert math.isfinite(log_prob.item() + torch.autograd.grad(log_prob, logit)[0].sum())
+
+
+def test_encoders_take_what_users_compose_and_keep_their_own_moments():
+    grids = torch.ones(2, 8, 8, 3, dtype=torch.uint8).transpose(1, 2)
+    assert ConvEncoder((8, 8, 3), [(2, 5, 0)], 5)(grids).shape == (2, 5)
+    parts = DictEncoder({"a": CategoryEncoder(torch.tensor(3), 5)})
+    assert Network(parts, 2)({"a": torch.tensor([1])}).shape == (1, 2)
+    ImageEncoder((8, 8), mean := torch.zeros(()), torch.ones(())).mean.fill_(1)
+    assert mean == 0
+    with pytest.raises(ImrlError, match="deviation must be above 0"):
+        Standardise(torch.zeros(2), torch.tensor([1.0, 0]))

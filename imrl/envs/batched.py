@@ -105,6 +105,7 @@ class TaskEnv(EnvBase):
             "flags": list(engine.flags()),
             "objects": [list(each) for each in self.objects],
             "grid": list(engine.spec["state"].shape[1:]) if self.on_grid else None,
+            "centred": engine.centred,
             "scales": list(self.scales),
         }
 

@@ -61,6 +61,7 @@ class BlankEngine(Engine):
         self.actions, self.names = Actions(**description["actions"]), description["flags"]
         self.learners = tuple(description["learners"])
         self.objects = tuple(map(tuple, description["objects"]))
+        self.centred = description.get("centred", True)
         self.spec = Composite(shape=[count])
         if description["grid"]:
             self.spec["state"] = Unbounded((count, *description["grid"]))

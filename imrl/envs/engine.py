@@ -28,6 +28,7 @@ class Engine:
     actions: Actions
     learners: tuple[int, ...] = ()
     objects: tuple[tuple[int, int, int], ...] = ()  # on MiniGrid, those that the task can show
+    centred = False  # its state can be read centred on the learner
     compiled = False
     renames = False  # the key "observation" may be all that there is, under another's name
     whole: str | None = None  # the key of the environment's own observation, if more was added

@@ -237,7 +237,7 @@ def _grid_engine(task: Task, first: gymnasium.Env, count: int) -> Engine:
         if task.compiled and name not in _announced:
             _announced.add(name)
             logging.getLogger("imrl").warning("%s runs on MiniGrid itself: the slow path.", name)
-    engine.objects = contents.objects
+    engine.objects, engine.centred = contents.objects, contents.centred
     return engine
 
 

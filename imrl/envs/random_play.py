@@ -21,15 +21,18 @@ PATIENT, MOST_STEPS = 2, 20_000
 
 
 class Scales(NamedTuple):
-    """The units of prices and of values, to two digits.
+    """The units of prices and of values, to two digits, and of time.
 
     `value` is the typical discounted return. `reward` lies midway, in ratio, between that and one
     typical reward: a message shapes more than its own step, and less than the whole return.
     Both are 1 where a rare success pays 1, and where random play earns nothing.
+
+    `horizon` is the length at which a time limit seems to report `terminated`, or else 0.
     """
 
     reward: float = 1.0
     value: float = 1.0
+    horizon: int = 0
 
 
 class RandomPlay(NamedTuple):
@@ -43,14 +46,15 @@ class RandomPlay(NamedTuple):
     wide: set[tuple[str, ...]]
 
 
-def random_steps(views: Views) -> Iterator[tuple[Array, Array]]:
-    """Play legal actions from a fixed seed. Yields rewards and ends, after any resets."""
+def random_steps(views: Views) -> Iterator[tuple[Array, Array, Array]]:
+    """Play legal actions from a fixed seed. Yields reward, done and terminated, after resets."""
     engine, rng = views.engine, np.random.default_rng(0)
     engine.seed(0)
     engine.restart(np.arange(engine.count), fresh=True)
     reward, done = np.zeros((engine.count, *engine.learners, 1)), np.zeros((engine.count, 1), bool)
+    terminated = done
     while True:
-        yield reward, done
+        yield reward, done, terminated
         mask = views(engine.look())[views.mask] if views.mask in views.lenses else None
         actions = engine.actions.sample(rng, (engine.count, *engine.learners), mask)
         reward, terminated, truncated = engine.step(actions)
@@ -64,8 +68,8 @@ def play(views: Views) -> RandomPlay:
     """Play the engine of `views` at random."""
     engine, samples, steps = views.engine, [], []
     unfinished = np.arange(engine.count) < PATIENT
-    for step, (reward, done) in enumerate(random_steps(views)):
-        steps.append((reward.reshape(engine.count, -1), done, ~engine.idle))
+    for step, (reward, done, terminated) in enumerate(random_steps(views)):
+        steps.append((reward.reshape(engine.count, -1), done, terminated, ~engine.idle))
         unfinished &= ~done[:, 0]
         if step >= STEPS:
             engine.idle[:] = ~unfinished
@@ -80,8 +84,18 @@ def play(views: Views) -> RandomPlay:
     views.narrow(wide)
     like = TensorDict(views(engine.look()), [engine.count])
     sample = sample.named_apply(lambda key, each: each.to(like[key].dtype), nested_keys=True)
-    rewards, ends, played = map(np.array, zip(*steps[1:], strict=True))
-    return RandomPlay(sample, partial(_scales, rewards, ends, played), wide)
+    rewards, ends, final, played = map(np.array, zip(*steps[1:], strict=True))
+    horizon = _horizon(ends[..., 0] & played, final[..., 0])
+    return RandomPlay(sample, partial(_scales, rewards, ends, played, horizon), wide)
+
+
+def _horizon(ends: Array, terminated: Array) -> int:
+    """The longest length, if episodes that were `terminated` pile up there. A fluke is harmless."""
+    envs, times = ends.T.nonzero()
+    lengths = np.where(np.diff(envs, prepend=-1), times + 1, np.diff(times, prepend=0))
+    longest = int(lengths.max(initial=1))
+    limited = (terminated[times, envs] & (lengths == longest)).sum()
+    return longest if longest > 1 and limited > 1 + (lengths == longest - 1).sum() else 0
 
 
 def _is_blurred(sample: Tensor) -> bool:
@@ -90,10 +104,10 @@ def _is_blurred(sample: Tensor) -> bool:
     return bool((mean.abs() * torch.finfo(torch.float32).eps > deviation / 1000).any())
 
 
-def _scales(rewards: Array, ends: Array, played: Array, gamma: float) -> Scales:
+def _scales(rewards: Array, ends: Array, played: Array, horizon: int, gamma: float) -> Scales:
     rewards = rewards.astype(np.float64) * played[..., None]
     if not rewards.any():
-        return Scales()
+        return Scales(horizon=horizon)
     returns, kept = rewards.copy(), gamma * ~ends
     for step in reversed(range(len(returns) - 1)):
         returns[step] += kept[step] * returns[step + 1]
@@ -101,7 +115,8 @@ def _scales(rewards: Array, ends: Array, played: Array, gamma: float) -> Scales:
     # A late reward is in few of the steps played, but in every episode.
     late = _typical(rewards[ends[..., 0] & played].ravel())
     value = max(single, late, _typical(returns[played]))
-    return Scales(*(float(f"{size:.2g}") for size in (math.sqrt(single * value), value)))
+    reward, value = (float(f"{size:.2g}") for size in (math.sqrt(single * value), value))
+    return Scales(reward, value, horizon)
 
 
 def _typical(numbers: Array) -> float:

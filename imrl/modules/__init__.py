@@ -2,6 +2,7 @@
 
 from imrl.modules.actor import MessageMask, MosaicActor
 from imrl.modules.base import Decision, MosaicModule, executing, execution_mode
+from imrl.modules.clock import Clock
 from imrl.modules.critic import MosaicCritic
 from imrl.modules.gate import InquiryGate, RandomGate
 from imrl.modules.memory import ActionMemory, MessageMemory, Recurrence
@@ -13,6 +14,7 @@ from imrl.modules.trunk import Trunk
 __all__ = [
     "ActionMemory",
     "ChannelFee",
+    "Clock",
     "Decision",
     "ExplorerMessage",
     "FixedPrice",

@@ -82,8 +82,8 @@ class ImageEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.hidden = tuple(shape), hidden
-        self.register_buffer("mean", mean.float())
-        self.register_buffer("deviation", deviation.float())
+        self.register_buffer("mean", mean.float().clone())
+        self.register_buffer("deviation", deviation.float().clone())
         channels, *sides = (1, *shape)[-3:] if not _channels_last(shape) else (shape[2], *shape[:2])
         self.layers = nn.Sequential()
         while min(sides) >= SMALLEST:
@@ -112,6 +112,7 @@ class DictEncoder(nn.Module):
     def __init__(self, encoders: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.names, self.encoders = list(encoders), nn.ModuleList(encoders.values())
+        self.hidden = getattr(self.encoders[0], "hidden", DEFAULTS.hidden)
 
     def forward(self, inputs: Any) -> Tensor:
         first, *rest = (

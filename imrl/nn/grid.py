@@ -20,6 +20,8 @@ def _kinds(objects: tuple[tuple[int, ...], ...]) -> Tensor:
     """1 + each triple's place in `objects`, and 0 for all others."""
     kind_of = torch.zeros(16, 8, 8, dtype=torch.long, device="cpu")
     for kind, triple in enumerate(objects, start=1):
+        if not all(0 <= code < size for code, size in zip(triple, kind_of.shape, strict=True)):
+            raise ImrlError(f"a type must be under 16, and a colour or state under 8: {triple}.")
         kind_of[triple] = kind
     return kind_of
 
@@ -55,7 +57,7 @@ class GridEncoder(_OnGrid):
             All others share one embedding per cell.
         hidden: the size of the output.
         centred: the array is a `"state"`, to be read centred on the learner and turned to its
-            heading, so that "ahead" has the same weights everywhere.
+            heading, so that "ahead" has the same weights everywhere. The outer wall is not read.
     """
 
     def __init__(
@@ -101,7 +103,7 @@ class ConvEncoder(_OnGrid):
         grids = nn.functional.pad(grids, (0, 0, 0, 4 * down - height, 0, 4 * across - width))
         # Patches that do not overlap make a convolution a plain product, once each patch's cells
         # lie together. On grids this small, that is several times faster than `Conv2d`.
-        patches = grids.view(len(grids), across, 2, 2, down, 2, 6).permute(0, 1, 4, 2, 5, 3, 6)
+        patches = grids.reshape(len(grids), across, 2, 2, down, 2, 6).permute(0, 1, 4, 2, 5, 3, 6)
         bias, alone = self.first(self.basis).tensor_split([1])
         table = torch.cat([bias, alone - bias])
         hidden = bag(table, patches.reshape(-1, 2, 2, 3), self.kind_of, self.kinds, False).relu_()

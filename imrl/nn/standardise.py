@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from imrl.errors import ImrlError
 from imrl.nn.network import leading
 
 LARGEST = 10  # deviations from the mean, which a standardised number nears
@@ -39,6 +40,8 @@ class Standardise(nn.Module):
 
     def __init__(self, mean: Tensor, deviation: Tensor) -> None:
         super().__init__()
+        if not (deviation > 0).all():
+            raise ImrlError("each deviation must be above 0. Give 1 for a number that never moves.")
         self.shape = tuple(mean.shape)
         self.register_buffer("mean", mean.flatten().double().clone())  # an offset may be large
         self.register_buffer("deviation", deviation.flatten().float().clone())

@@ -30,7 +30,7 @@ def open_env(
     source: Any,
     num_envs: int | None,
     seed: int,
-    scales: Sequence[float] = (),
+    scales: Sequence[Any] = (),
     processes: int = 1,
     usual: int = DEFAULTS.num_envs,
 ) -> TaskEnv:

@@ -88,11 +88,11 @@ def _encoders(
     for each in spec.values(True, True) if isinstance(spec, Composite) else [spec]:
         shape, numbers = tuple(each.shape[lead:]), each.shape[lead:].numel()
         if env.on_grid and each.dtype is torch.uint8 and len(shape) == 3:
-            kinds, centred = len(env.objects) + 1, shape == env.engine.spec["state"].shape[1:]
-            if centred and config.encoder == "cnn":
+            kinds, whole = len(env.objects) + 1, shape == env.engine.spec["state"].shape[1:]
+            if whole and config.encoder == "cnn":
                 yield numbers, numbers * (kinds + 12) // 3
             else:
-                yield table_rows(shape, kinds, centred), numbers // 3
+                yield table_rows(shape, kinds, whole and env.engine.centred), numbers // 3
         elif isinstance(each, MultiCategorical):
             yield int(each.nvec.expand(each.shape)[(0,) * lead].sum()), numbers * config.hidden
         elif isinstance(each, Categorical) and each.dtype is not torch.bool:

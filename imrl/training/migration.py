@@ -14,7 +14,7 @@ from torchrl.data import Unbounded
 
 from imrl.config import Config
 from imrl.envs import Scales, TaskEnv
-from imrl.envs.grid.tasks import COMPILED, is_bare, is_minigrid, world
+from imrl.envs.grid.tasks import COMPILED, Triple, contents_of, is_bare, is_minigrid, world
 from imrl.envs.sources import layers
 from imrl.errors import ImrlError
 from imrl.modules import (
@@ -117,6 +117,8 @@ class Migration:
                 yield "the task's wrappers were dropped"
             elif self.actions != env.actions:
                 yield "an action was missing"
+        if _was_grid(env) and not (env.engine.centred and env.objects == _first_objects(env)):
+            yield "its networks miss things on the grid's edge, or that appear in play"
         if any(form.dtype == "float64" for form in forms):
             yield "large numbers lost their last digits"
         actions = env.engine.actions
@@ -138,6 +140,8 @@ def migration(folder: RunFolder, state: dict[str, Any], env: TaskEnv) -> Migrati
             "differ now, so train it anew.",
             *(folder.path, wrong),
         )
+    if _was_grid(env):
+        env.objects, env.engine.centred = _first_objects(env), True
     if _read_magnitudes(env):  # the networks are chosen from these two
         env.on_grid, spec = False, env.observation_spec.clone()
         for key, form in env.views.arrays().items():
@@ -153,6 +157,10 @@ def _was_grid(env: TaskEnv) -> bool:
     if not (isinstance(env.task.source, str) and is_minigrid(first)):
         return False
     return "image" in getattr(first.observation_space, "spaces", ())
+
+
+def _first_objects(env: TaskEnv) -> tuple[Triple, ...]:
+    return contents_of(env.engine.first, env.task.source, played=False).objects
 
 
 def _read_magnitudes(env: TaskEnv) -> bool:

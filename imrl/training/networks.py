@@ -95,10 +95,10 @@ def _encoder(
         part = partial(_encoder, config, env, lead=lead, hidden=hidden)
         return DictEncoder({name: part(path=(*path, name)) for name in sorted(spec.keys())})
     if env.on_grid and spec.dtype is torch.uint8 and len(shape) == 3 and shape[-1] == 3:
-        centred = shape == env.engine.spec["state"].shape[1:]
-        if centred and config.encoder == "cnn":
+        whole = shape == env.engine.spec["state"].shape[1:]
+        if whole and config.encoder == "cnn":
             return ConvEncoder(shape, env.objects, hidden)
-        return GridEncoder(shape, env.objects, hidden, centred=centred)
+        return GridEncoder(shape, env.objects, hidden, centred=whole and env.engine.centred)
     if isinstance(spec, MultiCategorical):
         return CategoryEncoder(spec.nvec.expand(spec.shape)[(0,) * lead], hidden)
     if isinstance(spec, Categorical) and spec.dtype is not torch.bool:

@@ -14,6 +14,7 @@ from imrl.keys import Keys
 from imrl.modules import (
     ActionMemory,
     ChannelFee,
+    Clock,
     ExplorerMessage,
     FixedPrice,
     InformationValue,
@@ -97,7 +98,13 @@ class _Builder:
             context=list(context),
             keys=env.sets,
         )
-        return [*prices, *gates, *messages, *recurrence, actor, *actions]
+        return [*prices, *gates, *messages, *recurrence, actor, *actions, *self.clock()]
+
+    def clock(self) -> Chain:
+        config, env = self.config, self.env
+        if self.sold and self.keeps and (horizon := env.scales_at(config.gamma).horizon):
+            return [Clock(horizon, config.gamma, learners=env.learners, keys=self.keys)]
+        return []
 
     def head(self, key: NestedKey, outputs: int, **options: Any) -> dict[str, Any]:
         """A module's `net` and `view`."""
@@ -217,6 +224,7 @@ def context_of(policy: nn.Module) -> dict[NestedKey, int]:
         {keys.level: 1 for each in find(policy, PriceSpread) for keys in each.sets}
         | {each.keys.kept: len(each.decay) for each in find(policy, MessageMemory)}
         | {each.keys.since: each.size for each in find(policy, ActionMemory)}
+        | {each.key: each.size for each in find(policy, Clock)}
         | {each.before: each.hidden for each in find(policy, Recurrence)}
     )
 

@@ -147,7 +147,7 @@ class MiniGridEngine(InTurnEngine):
 
 def mark_codes(engine: Engine, env: gymnasium.Env, name: str) -> None:
     """Declare the codes of `env` as categories, where `engine` steps it in a user's own batch."""
-    if not contents_of(env, name).codes:
+    if not contents_of(env, name, played=False).codes:
         return
     shape = (engine.count, *image_of(env.reset()[0]).shape)
     codes = MultiCategorical(torch.tensor(_CODES).expand(shape[1:])).expand(shape)

@@ -1,5 +1,7 @@
 """Which MiniGrid tasks can run, on which engine, and how their state is written down."""
 
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,9 +13,10 @@ from minigrid.core.world_object import WorldObj
 from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
 from minigrid.minigrid_env import MiniGridEnv
 
-from imrl.envs.grid.kernels import AGENT, BOX, DOOR, EMPTY, VIEW
+from imrl.envs.grid.kernels import AGENT, BOX, DOOR, EMPTY, VIEW, WALL
 from imrl.envs.sources import layers
 from imrl.errors import ImrlError
+from imrl.seeding import seeded
 
 # Exact classes: a subclass may change the rules.
 COMPILED = (
@@ -37,16 +40,23 @@ _GOAL_IN_GRID = (
     envs.LockedRoomEnv,
     envs.UnlockPickupEnv,
 )
-_SAMPLED_LEVELS = 32
+_SAMPLED_LEVELS, _SAMPLED_STEPS = 32, 48
+_STATES = 8  # that an encoder tells apart
 _UNSEEN, _OUTSIDE = (0, 0, 0), (2, 5, 0)
+
+Triple = tuple[int, int, int]
 
 
 class Contents(NamedTuple):
-    """What a task can show, whether its image holds codes, and whether its goal is in words."""
+    """What a task can show, whether its image holds codes, and whether its goal is in words.
 
-    objects: tuple[tuple[int, int, int], ...]
+    Its state can be read `centred` if only walls are on its edge, and no view has the same shape.
+    """
+
+    objects: tuple[Triple, ...]
     codes: bool
     worded: bool
+    centred: bool
 
 
 def is_minigrid(env: Any) -> bool:
@@ -78,24 +88,30 @@ def image_of(seen: Any) -> Any:
     return seen.get("image", None) if hasattr(seen, "keys") else seen
 
 
-def contents_of(env: gymnasium.Env, name: str) -> Contents:
-    """Look through some of the task's levels."""
-    task, missions, seen = world(env), set(), set()
+def contents_of(env: gymnasium.Env, name: str, *, played: bool = True) -> Contents:
+    """Look through some of the task's levels, and at what may appear as they are `played`."""
+    task, missions, seen, edge = world(env), set(), set[Triple](), set[int]()
+    # In MiniGrid's own tasks, nothing appears that a reset does not tell of.
+    steps = _SAMPLED_STEPS if played and not type(task).__module__.startswith("minigrid.") else 0
     for seed in range(_SAMPLED_LEVELS):
         try:
             task.reset(seed=seed)
         except (ImportError, gymnasium.error.Error) as error:
             raise ImrlError(f"{name} cannot be built: {error}") from error
         missions.add(task.mission)
-        cells = [cell for cell in task.grid.grid if cell is not None]
-        cells += [cell.contains for cell in cells if cell.contains is not None]
-        seen |= {cell.encode() for cell in cells} | {_encode(cell) for cell in cells}
+        for _ in _moments(task, seed, steps):
+            cells = [cell for cell in task.grid.grid if cell is not None]
+            cells += [cell.contains for cell in cells if cell.contains is not None]
+            seen |= {cell.encode() for cell in cells} | {_encode(cell) for cell in cells}
+            kinds = encode_state(task)[:-1, :, 0]
+            edge |= {*kinds[[0, -1]].flat, *kinds[:, [0, -1]].flat}
     varies = len(missions) > 1 and type(task) not in _GOAL_IN_GRID
 
     objects = set()
     for kind in {kind for kind, _, _ in seen}:
         colours = {colour for each, colour, _ in seen if each == kind}
         states = {state for each, _, state in seen if each == kind}
+        states |= set(range(_STATES) if played and kind > AGENT else ())  # a type of the user's own
         objects |= {
             (kind, colour, state)
             for colour in (colours if len(colours) == 1 else COLOR_TO_IDX.values())
@@ -107,7 +123,19 @@ def contents_of(env: gymnasium.Env, name: str) -> Contents:
     codes = bool(shown) and shown <= objects | poses | {_UNSEEN, _OUTSIDE, _encode(None)}
     objects |= poses if codes and shown & poses else set()
     worded = varies or isinstance(task, RoomGridLevel)
-    return Contents(tuple(sorted(objects)), codes, worded)
+    centred = edge <= {EMPTY, WALL} and image.shape != (task.width + 1, task.height, 3)
+    return Contents(tuple(sorted(objects)), codes, worded, centred)
+
+
+def _moments(task: MiniGridEnv, seed: int, steps: int) -> Iterator[None]:
+    """Pauses now, and after each of up to `steps` random ones, which are the same at every call."""
+    yield
+    with seeded(seed) if steps else nullcontext():
+        for _ in range(steps):
+            _, _, terminated, truncated, _ = task.step(np.random.randint(task.action_space.n))
+            yield
+            if terminated or truncated:
+                return
 
 
 def encode_state(task: MiniGridEnv) -> np.ndarray:
@@ -127,7 +155,7 @@ def encode_state(task: MiniGridEnv) -> np.ndarray:
     return state
 
 
-def _encode(cell: WorldObj | None) -> tuple[int, int, int]:
+def _encode(cell: WorldObj | None) -> Triple:
     if cell is None:
         return EMPTY, 0, 0
     if cell.contains is not None:
