@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Discrete
+from gymnasium.wrappers import TransformAction
 from minigrid.core.grid import Grid
 from minigrid.core.mission import MissionSpace
 from minigrid.core.world_object import Ball, Goal, Key, WorldObj
@@ -62,6 +64,16 @@ def test_the_default_encoder_tells_apart_what_a_users_grid_can_show(source, key,
     for shapes in (env, blank_env(env.describe())):
         encoder = imrl.make_network(imrl.Config(), shapes, key, 1).encoder
         assert not torch.allclose(*encoder(torch.tensor(np.stack(shown))))
+
+
+def test_a_task_may_refuse_the_actions_that_its_wrapper_never_gives():
+    class Picky(room()):
+        def step(self, action):
+            assert action < 3
+            return super().step(action)
+
+    env = make_env(lambda: TransformAction(Picky(), lambda action: action, Discrete(3)), 2)
+    assert env.rollout(9)["next", "done"].any()
 
 
 def test_a_code_that_an_encoder_cannot_hold_is_refused():

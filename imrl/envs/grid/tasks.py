@@ -1,7 +1,8 @@
 """Which MiniGrid tasks can run, on which engine, and how their state is written down."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -130,12 +131,15 @@ def contents_of(env: gymnasium.Env, name: str, *, played: bool = True) -> Conten
 def _moments(task: MiniGridEnv, seed: int, steps: int) -> Iterator[None]:
     """Pauses now, and after each of up to `steps` random ones, which are the same at every call."""
     yield
-    with seeded(seed) if steps else nullcontext():
-        for _ in range(steps):
-            _, _, terminated, truncated, _ = task.step(np.random.randint(task.action_space.n))
-            yield
-            if terminated or truncated:
-                return
+    if steps:
+        (space := deepcopy(task.action_space)).seed(seed)
+        # It may refuse what a mask or a wrapper would keep from it. Real play reports real faults.
+        with seeded(seed), suppress(Exception):
+            for _ in range(steps):
+                _, _, terminated, truncated, _ = task.step(space.sample())
+                yield
+                if terminated or truncated:
+                    return
 
 
 def encode_state(task: MiniGridEnv) -> np.ndarray:
