@@ -17,6 +17,7 @@ from .modules import InformationValue as InformationValue
 from .modules import InquiryGate as InquiryGate
 from .modules import MessageMask as MessageMask
 from .modules import MessageMemory as MessageMemory
+from .modules import MessageSum as MessageSum
 from .modules import MosaicActor as MosaicActor
 from .modules import MosaicCritic as MosaicCritic
 from .modules import PriceSpread as PriceSpread

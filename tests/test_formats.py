@@ -20,7 +20,8 @@ from imrl.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("short_frontier")
 FIXTURES = Path(__file__).parent / "fixtures"
-RIGHT = "minigrid paper standard vectors categories kept gru budget team explorers sensor reals own"
+RIGHT = """minigrid paper standard vectors categories kept gru budget team explorers sensor reading
+reals own"""
 MISREAD = {
     "shifted": "shifted",
     "digits": "last digits",
@@ -47,8 +48,10 @@ def skip_evaluations(monkeypatch):
 def assert_acts_as_it_did(policy, critic, env, then):
     """On the stored steps, with anything that is new to the learner's memory set at random."""
     steps = imrl.make_env(env, 20).carry(policy).reset()
-    for memory in find(policy, imrl.ActionMemory):
-        steps[memory.keys.since] = torch.rand_like(steps[memory.keys.since])
+    for memory in (*find(policy, imrl.ActionMemory), *find(policy, imrl.MessageSum)):
+        steps[memory.in_keys[-1]] = torch.rand_like(steps[memory.in_keys[-1]])
+    for clock in find(policy, imrl.Clock):
+        steps[clock.key] = torch.rand_like(steps[clock.key])
     steps.update({key: then["steps"][key] for key in steps.keys(True, True) & then["steps"].keys()})
     actor, logits = find(policy, imrl.MosaicActor)[0], []
     hook = actor.net.register_forward_hook(lambda *call: logits.append(call[-1]))

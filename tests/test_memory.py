@@ -3,7 +3,7 @@
 import pytest
 import torch
 from games import MLP
-from own_tasks import Coin, Plain, variant
+from own_tasks import Coin, variant
 from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector
@@ -29,6 +29,14 @@ def test_the_last_message_is_kept_and_ages():
     after = lambda steps: [0.5 ** (steps / half) for half in (1, 4, 16)]  # noqa: E731
     expected = [[0] * 4, [0.5, *after(1)], [0.5, *after(2)], [-1, *after(1)]]
     torch.testing.assert_close(torch.tensor(seen), torch.tensor(expected))
+
+
+def test_readings_add_up_only_as_they_are_bought_and_their_sum_fades():
+    memory, total = imrl.MessageSum(1), torch.zeros(1, 1)
+    for message, inquiry in [(8, 1), *[(torch.nan, 0)] * 15, (-2, 1), *[(5, 0)] * 15]:
+        step = {"message": [[message]], "inquiry": [[inquiry]], "message_sum": total}
+        total = memory(TensorDict(step, [1]).float())["next", "message_sum"]
+    assert total.item() == pytest.approx((8 / 4 - 2 / 2) / 4, abs=1e-5)
 
 
 def test_a_kept_message_may_not_be_rebuilt_from_the_present_state():
@@ -217,36 +225,12 @@ def test_a_kept_message_learns_on_the_explorers_advantage_alone(silent, moves, s
     assert moved.pop(imrl.ExplorerMessage) == moves and set(moved.values()) == {not moves}
 
 
-def ending(after, chance=0.0, how="terminated"):
-    def step(self, action):
-        seen, reward, limit, _, info = Plain.step(self, action)
-        ended = self.np_random.random() < chance or (limit and how == "terminated")
-        return seen, reward, ended, limit and how != "terminated", info
-
-    return variant(steps=after, step=step)
-
-
-@pytest.mark.parametrize(
-    ("source", "horizon"),
-    [
-        (ending(7), 7),
-        (ending(600), 600),
-        (ending(20, chance=0.1), 20),
-        (ending(7, chance=0.1, how="truncated"), 0),
-        (imrl.tasks.diagnosis, 0),
-        (ending(1), 0),
-    ],
-)
-def test_a_time_limit_that_is_reported_as_terminated_is_found(source, horizon):
-    assert imrl.make_env(source, 2).scales.horizon == horizon
-
-
 def test_the_critic_alone_gets_a_clock_and_a_purchase_does_not_reset_it():
-    config, env = imrl.Config(keep_message=True, gamma=0.5), imrl.make_env(ending(3), 8, 0)
+    config, env = imrl.Config(keep_message=True), imrl.make_env(variant(steps=33), 2, 0)
     policy = imrl.make_policy(config, env)
-    batch = env.carry(policy).rollout(6, policy, break_when_any_done=False)
-    expected = torch.tensor([[0, 0], [1 / 3, 1 / 4 - 1 / 8], [2 / 3, 1 / 2 - 1 / 8]] * 2)
-    torch.testing.assert_close(batch["clock"], expected.expand(8, 6, 2))
-    assert batch["inquiry"].any()
+    batch = env.carry(policy).rollout(34, policy, break_when_any_done=False)
+    clock = batch["clock"][0]
+    assert batch["inquiry"][0, :8].any() and not clock[[0, 33]].any()
+    assert clock[[8, 16, 32], [0, 0, 1]].tolist() == pytest.approx([1.5, 2.25, 1.5], abs=1e-4)
     assert "clock" in imrl.make_loss(config, env, policy).critic_network.in_keys
     assert "clock" not in policy[:-1].in_keys

@@ -12,7 +12,7 @@ CHANCE = Returns(mean=0.5, deviation=0.5, episodes=500)
 
 
 def point(earned, eq):
-    return {"return": earned, "eq": eq, "inquiries": eq, "paid": eq}
+    return {"return": earned, "eq": eq, "inquiries": eq, "paid": eq, "price": 1}
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +24,7 @@ def run(tmp_path_factory):
 
 def said(run, earned, eq, frontier, trained=None, paid=0.0):
     summary = point(earned, eq) | {"paid": paid, "episodes": 1000, "frontier": frontier}
+    summary["net_return"] = earned - paid
     rows = [{"frames": run.frames, "train/episodes": 500, "train/return": trained or earned}]
     return symptom(replace(run, summary=summary), rows, lambda: CHANCE)
 
@@ -64,6 +65,17 @@ def test_sound_figures_get_no_line(run, figures):
 def test_not_asking_at_a_price_that_the_user_set_is_no_symptom(run):
     policy = imrl.make_policy(imrl.Config(fixed_price=0.9), run.env)
     assert said(replace(run, policy=policy), 0.5, 0.0, SELLS) is None
+
+
+@pytest.mark.parametrize(("price", "told"), [(0.1, False), (0.3, True), (0.6, False)])
+def test_a_price_at_which_it_should_still_ask_is_noticed(run, price, told):
+    frontier = [point(1.0, 1.0) | {"price": 0.1, "paid": 0.1}]
+    frontier += [point(0.5, 0.0) | {"price": each} for each in (0.2, 0.4)]
+    fixed = replace(run, policy=imrl.make_policy(imrl.Config(fixed_price=price), run.env))
+    line = said(
+        fixed, *((1.0, 1.0) if price == 0.1 else (0.5, 0.0)), frontier, paid=0.1 * (price == 0.1)
+    )
+    assert ("would net 0.7 by asking as it does at a price of 0.1" in line) if told else not line
 
 
 def test_a_gate_of_the_users_own_is_checked_against_its_budget(run):

@@ -256,8 +256,8 @@ def test_the_scale_of_a_late_reward_is_found(steps, early):
 
 def test_the_scales_follow_the_discount():
     random_play = make_env(variant(steps=2, pay=lambda self, action: 10), 1).random_play
-    assert random_play.scales(0)[:2] == (10, 10)
-    assert random_play.scales(1)[:2] == (13, 16)  # the returns are 20 and 10
+    assert random_play.scales(0) == (10, 10)
+    assert random_play.scales(1) == (13, 16)  # the returns are 20 and 10
 
 
 def test_minigrids_scales_are_measured_too():

@@ -13,48 +13,48 @@ from torch import Tensor
 from imrl.envs.engine import Array, require_finite
 from imrl.envs.views import Views
 from imrl.nn.standardise import moments
+from imrl.seeding import seeded
 
 ENVS, STEPS = 16, 256
 KEPT_EVERY = 5  # steps, so that a sample of large pictures stays small
 # So many environments play on until each has ended an episode, since a reward may come only then.
 PATIENT, MOST_STEPS = 2, 20_000
+LONGEST_CYCLE = 8  # episodes, which is as many as a copy plays in a last evaluation
 
 
 class Scales(NamedTuple):
-    """The units of prices and of values, to two digits, and of time.
+    """The units of prices and of values, to two digits.
 
     `value` is the typical discounted return. `reward` lies midway, in ratio, between that and one
     typical reward: a message shapes more than its own step, and less than the whole return.
     Both are 1 where a rare success pays 1, and where random play earns nothing.
-
-    `horizon` is the length at which a time limit seems to report `terminated`, or else 0.
     """
 
     reward: float = 1.0
     value: float = 1.0
-    horizon: int = 0
 
 
 class RandomPlay(NamedTuple):
     """`views` holds a sample of each view, along its first dimension. `scales` takes a discount.
 
-    `wide` has the keys of the arrays whose variation float32 would blur.
+    `wide` has the keys of the arrays whose variation float32 would blur. If it `replays`,
+    each copy of the task goes through the same long series of episodes, whatever its seed.
     """
 
     views: TensorDictBase
     scales: Callable[[float], Scales]
     wide: set[tuple[str, ...]]
+    replays: bool = False
 
 
-def random_steps(views: Views) -> Iterator[tuple[Array, Array, Array]]:
-    """Play legal actions from a fixed seed. Yields reward, done and terminated, after resets."""
+def random_steps(views: Views) -> Iterator[tuple[Array, Array]]:
+    """Play legal actions from a fixed seed. Yields rewards and ends, after any resets."""
     engine, rng = views.engine, np.random.default_rng(0)
     engine.seed(0)
     engine.restart(np.arange(engine.count), fresh=True)
     reward, done = np.zeros((engine.count, *engine.learners, 1)), np.zeros((engine.count, 1), bool)
-    terminated = done
     while True:
-        yield reward, done, terminated
+        yield reward, done
         mask = views(engine.look())[views.mask] if views.mask in views.lenses else None
         actions = engine.actions.sample(rng, (engine.count, *engine.learners), mask)
         reward, terminated, truncated = engine.step(actions)
@@ -66,10 +66,10 @@ def random_steps(views: Views) -> Iterator[tuple[Array, Array, Array]]:
 @torch.no_grad()
 def play(views: Views) -> RandomPlay:
     """Play the engine of `views` at random."""
-    engine, samples, steps = views.engine, [], []
+    engine, samples, steps, replays = views.engine, [], [], _replays(views)
     unfinished = np.arange(engine.count) < PATIENT
-    for step, (reward, done, terminated) in enumerate(random_steps(views)):
-        steps.append((reward.reshape(engine.count, -1), done, terminated, ~engine.idle))
+    for step, (reward, done) in enumerate(random_steps(views)):
+        steps.append((reward.reshape(engine.count, -1), done, ~engine.idle))
         unfinished &= ~done[:, 0]
         if step >= STEPS:
             engine.idle[:] = ~unfinished
@@ -84,18 +84,23 @@ def play(views: Views) -> RandomPlay:
     views.narrow(wide)
     like = TensorDict(views(engine.look()), [engine.count])
     sample = sample.named_apply(lambda key, each: each.to(like[key].dtype), nested_keys=True)
-    rewards, ends, final, played = map(np.array, zip(*steps[1:], strict=True))
-    horizon = _horizon(ends[..., 0] & played, final[..., 0])
-    return RandomPlay(sample, partial(_scales, rewards, ends, played, horizon), wide)
+    rewards, ends, played = map(np.array, zip(*steps[1:], strict=True))
+    return RandomPlay(sample, partial(_scales, rewards, ends, played), wide, replays)
 
 
-def _horizon(ends: Array, terminated: Array) -> int:
-    """The longest length, if episodes that were `terminated` pile up there. A fluke is harmless."""
-    envs, times = ends.T.nonzero()
-    lengths = np.where(np.diff(envs, prepend=-1), times + 1, np.diff(times, prepend=0))
-    longest = int(lengths.max(initial=1))
-    limited = (terminated[times, envs] & (lengths == longest)).sum()
-    return longest if longest > 1 and limited > 1 + (lengths == longest - 1).sum() else 0
+def _replays(views: Views) -> bool:
+    """Whether unlike seeds all give one start, and the same seeds then give others."""
+    engine, starts = views.engine, []
+    for _ in range(LONGEST_CYCLE + 1):
+        with seeded(0):
+            engine.seed(0)
+            engine.restart(np.arange(engine.count), fresh=True)
+        starts.append(start := TensorDict(views(engine.look()), [engine.count]))
+        if (start != start[:1].expand_as(start)).any() or (
+            starts[1:] and (start == starts[0]).all()
+        ):
+            return False
+    return engine.count > 1
 
 
 def _is_blurred(sample: Tensor) -> bool:
@@ -104,10 +109,10 @@ def _is_blurred(sample: Tensor) -> bool:
     return bool((mean.abs() * torch.finfo(torch.float32).eps > deviation / 1000).any())
 
 
-def _scales(rewards: Array, ends: Array, played: Array, horizon: int, gamma: float) -> Scales:
+def _scales(rewards: Array, ends: Array, played: Array, gamma: float) -> Scales:
     rewards = rewards.astype(np.float64) * played[..., None]
     if not rewards.any():
-        return Scales(horizon=horizon)
+        return Scales()
     returns, kept = rewards.copy(), gamma * ~ends
     for step in reversed(range(len(returns) - 1)):
         returns[step] += kept[step] * returns[step + 1]
@@ -115,8 +120,7 @@ def _scales(rewards: Array, ends: Array, played: Array, horizon: int, gamma: flo
     # A late reward is in few of the steps played, but in every episode.
     late = _typical(rewards[ends[..., 0] & played].ravel())
     value = max(single, late, _typical(returns[played]))
-    reward, value = (float(f"{size:.2g}") for size in (math.sqrt(single * value), value))
-    return Scales(reward, value, horizon)
+    return Scales(*(float(f"{size:.2g}") for size in (math.sqrt(single * value), value)))
 
 
 def _typical(numbers: Array) -> float:

@@ -5,7 +5,7 @@ from imrl.modules.base import Decision, MosaicModule, executing, execution_mode
 from imrl.modules.clock import Clock
 from imrl.modules.critic import MosaicCritic
 from imrl.modules.gate import InquiryGate, RandomGate
-from imrl.modules.memory import ActionMemory, MessageMemory, Recurrence
+from imrl.modules.memory import ActionMemory, MessageMemory, MessageSum, Recurrence
 from imrl.modules.message import ExplorerMessage, SensorReading
 from imrl.modules.price import ChannelFee, FixedPrice, InformationValue
 from imrl.modules.spread import PriceSpread, advance_schedules
@@ -22,6 +22,7 @@ __all__ = [
     "InquiryGate",
     "MessageMask",
     "MessageMemory",
+    "MessageSum",
     "MosaicActor",
     "MosaicCritic",
     "MosaicModule",

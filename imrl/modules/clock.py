@@ -2,43 +2,39 @@
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import TensorDictPrimer
 
-from imrl.config import DEFAULTS, number, whole
 from imrl.keys import KEYS, Keys, read, upcoming
 from imrl.modules.base import UNCARRIED, MosaicModule
 
+HALF_LIVES = (8, 32, 128)  # steps
+LIMIT = 3.0
+
 
 class Clock(MosaicModule):
-    """Keeps `"clock"` `[*B, 2]`, for episodes that are `terminated` after `horizon` steps.
+    """Keeps `"clock"` `[*B, 3]`: the time since the episode began, for the critic.
 
-    It is the share of those that have passed, then how near the end is at the discount `gamma`.
-    Put it anywhere in the policy, and give that key as `context` to the critic. That would
-    otherwise tell the time by a kept message's age, and blame each purchase for resetting it.
+    Each number goes from 0 towards 3, by half of what is left every 8, 32 and 128 steps. Put it in
+    any policy that keeps a message, and give that key to the critic as `context`. The critic would
+    otherwise tell the time by the message's age, and blame a purchase for any trend or deadline.
 
     Args:
         learners: `(N,)` for a group.
     """
 
-    size = 2
+    size = len(HALF_LIVES)
+    rates: Tensor
 
-    def __init__(
-        self,
-        horizon: int,
-        gamma: float = DEFAULTS.gamma,
-        *,
-        learners: tuple[int, ...] = (),
-        keys: Keys = KEYS,
-    ) -> None:
+    def __init__(self, *, learners: tuple[int, ...] = (), keys: Keys = KEYS) -> None:
         super().__init__()
-        self.horizon, self.gamma = whole("horizon", horizon), number("gamma", gamma, most=1)
         self.learners, self.keys, self.key = learners, keys, keys.own("clock")
+        self.register_buffer("rates", 1 - 0.5 ** (1 / torch.tensor(HALF_LIVES)), persistent=False)
         self.in_keys, self.out_keys = [self.key], [upcoming(self.key)]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         return self.primer({self.key: self.size}, self.learners, self.keys)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        passed = (read(tensordict, self.key, UNCARRIED)[..., :1] + 1 / self.horizon).clamp(max=1)
-        near = self.gamma ** (self.horizon * (1 - passed)) - self.gamma**self.horizon
-        return tensordict.set(upcoming(self.key), torch.cat([passed, near], -1))
+        clock = read(tensordict, self.key, UNCARRIED)
+        return tensordict.set(upcoming(self.key), clock + self.rates * (LIMIT - clock))

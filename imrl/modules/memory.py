@@ -113,6 +113,32 @@ class MessageMemory(MosaicModule):
             tensordict.set(keys.kept, torch.cat([message * held.unsqueeze(-1), age], -1))
 
 
+class MessageSum(MosaicModule):
+    """Keeps `"message_sum"` `[*B, size]`: a quarter of the sum of the readings that were bought.
+
+    So a learner can average a noisy sensor. The sum halves every 16 steps. It goes where a
+    `MessageMemory` does, but no gradient passes through it to a learned message.
+
+    Args:
+        learners: `(N,)` for a group.
+    """
+
+    def __init__(self, size: int, *, learners: tuple[int, ...] = (), keys: Keys = KEYS) -> None:
+        super().__init__()
+        self.size, self.learners, self.keys = size, learners, keys
+        self.key = beside(keys.message, "sum")
+        self.in_keys, self.out_keys = [keys.message, keys.inquiry, self.key], [upcoming(self.key)]
+
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        return self.primer({self.key: self.size}, self.learners, self.keys)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        old = read(tensordict, self.key, UNCARRIED)
+        bought = inquiry_of(tensordict, self.keys, (*old.shape[:-1], 1)) > 0
+        new = old + message_of(tensordict, self.keys).where(bought, 0) / 4
+        return tensordict.set(upcoming(self.key), new * 0.5 ** (1 / HALF_LIVES[-1]))
+
+
 class ActionMemory(MosaicModule):
     """Keeps `"message_since"` `[*B, size]`: what the learner has done since its last purchase.
 

@@ -30,7 +30,7 @@ def open_env(
     source: Any,
     num_envs: int | None,
     seed: int,
-    scales: Sequence[Any] = (),
+    scales: Sequence[float] = (),
     processes: int = 1,
     usual: int = DEFAULTS.num_envs,
 ) -> TaskEnv:
@@ -47,6 +47,16 @@ def open_env(
     if config.setup == "standard" and critic_input(config, env) != env.task.state_key:
         env.drop_state()
     return env.to(config.device) if on_gpu else env
+
+
+def require_drawn_episodes(env: TaskEnv) -> None:
+    """Refuse to begin a run whose every batch and evaluation would see only a few cases."""
+    if env.random_play.replays:
+        raise ImrlError(
+            "each copy of this environment plays the same episodes in the same order, so an "
+            "evaluation would see only the first few. Draw each one in reset, with self.np_random "
+            "after super().reset(seed=seed). On MiniGrid, use Task(..., levels=...)."
+        )
 
 
 def evaluation_env(config: Config, source: Any, episodes: int, seed: int) -> TaskEnv:

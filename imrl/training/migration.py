@@ -21,6 +21,7 @@ from imrl.modules import (
     ActionMemory,
     InformationValue,
     InquiryGate,
+    MessageSum,
     MosaicActor,
     MosaicCritic,
     PriceSpread,
@@ -239,6 +240,7 @@ def _columns(
     sizes |= {each.history: each.hidden for each in find(policy, Recurrence)}
     levels = {keys.level for each in find(policy, PriceSpread) for keys in each.sets}
     new = levels | {each.keys.since for each in find(policy, ActionMemory)}
+    new |= {each.key for each in find(policy, MessageSum)}
     end, columns = net.extra, {}
     for key in reversed(owner.context):
         columns[key] = range(end - sizes.get(key, 1), end)

@@ -20,6 +20,7 @@ from imrl.modules import (
     InformationValue,
     InquiryGate,
     MessageMemory,
+    MessageSum,
     MosaicActor,
     MosaicCritic,
     PriceSpread,
@@ -98,13 +99,8 @@ class _Builder:
             context=list(context),
             keys=env.sets,
         )
-        return [*prices, *gates, *messages, *recurrence, actor, *actions, *self.clock()]
-
-    def clock(self) -> Chain:
-        config, env = self.config, self.env
-        if self.sold and self.keeps and (horizon := env.scales_at(config.gamma).horizon):
-            return [Clock(horizon, config.gamma, learners=env.learners, keys=self.keys)]
-        return []
+        clock = [Clock(learners=env.learners, keys=self.keys)] if kept else []
+        return [*prices, *gates, *messages, *recurrence, actor, *actions, *clock]
 
     def head(self, key: NestedKey, outputs: int, **options: Any) -> dict[str, Any]:
         """A module's `net` and `view`."""
@@ -197,6 +193,8 @@ class _Builder:
             chain.append(SensorReading(*moments(sample), keys=keys))
         if self.keeps:
             chain.append(MessageMemory(size, source, state, learners=env.learners, keys=keys))
+        if self.keeps and source is None:  # a reading may be noisy
+            chain.append(MessageSum(size, learners=env.learners, keys=keys))
         return chain
 
     def recurrence(self, received: int) -> Recurrence:
@@ -223,6 +221,7 @@ def context_of(policy: nn.Module) -> dict[NestedKey, int]:
     return (
         {keys.level: 1 for each in find(policy, PriceSpread) for keys in each.sets}
         | {each.keys.kept: len(each.decay) for each in find(policy, MessageMemory)}
+        | {each.key: each.size for each in find(policy, MessageSum)}
         | {each.keys.since: each.size for each in find(policy, ActionMemory)}
         | {each.key: each.size for each in find(policy, Clock)}
         | {each.before: each.hidden for each in find(policy, Recurrence)}

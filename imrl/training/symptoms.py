@@ -8,7 +8,7 @@ import torch
 
 from imrl.config import BASELINES
 from imrl.keys import read
-from imrl.modules import InformationValue, InquiryGate
+from imrl.modules import FixedPrice, InformationValue, InquiryGate
 from imrl.modules.base import find
 from imrl.training.run import Run
 from imrl.training.stage import Stage
@@ -19,6 +19,7 @@ FEWEST_FRAMES, FEWEST_EPISODES = 10_000, 50  # a smaller run is a trial, and sho
 RANDOM_EPISODES, RANDOM_STEPS = 512, 5000
 SOLVED = 0.9  # a return on MiniGrid
 ALWAYS = 0.99  # an EQ
+MUCH = 0.25  # of all that messages gain
 OVER = 1.2  # times a budget, which chance would not explain
 
 Row = dict[str, Any]
@@ -60,7 +61,11 @@ def symptom(run: Run, rows: list[Row], by_chance: Callable[[], Returns | None]) 
     found = _overspending(run, summary) or _overpaying(run, summary)
     if not found and not (run.env.on_grid and summary["return"] >= SOLVED):
         chance = by_chance()
-        found = chance and (_disagreeing(run, summary, rows, chance) or _idle(run, summary, chance))
+        found = chance and (
+            _outdone(run, summary, chance)
+            or _disagreeing(run, summary, rows, chance)
+            or _idle(run, summary, chance)
+        )
     return f"{found}. See {PAGE}." if found else None
 
 
@@ -84,6 +89,31 @@ def _overpaying(run: Run, summary: Row) -> str | None:
         > abs(summary["return"]) / 5
     ):
         return "The learner always asks, and pays far more than its messages gain it"
+    return None
+
+
+def _outdone(run: Run, summary: Row, chance: Returns) -> str | None:
+    """Charges each point of the frontier the run's own price. Its points share their episodes."""
+    frontier, listed = (
+        summary.get("frontier"),
+        [each.price for each in find(run.policy, FixedPrice)],
+    )
+    if not frontier or len(listed) < len(run.env.sets) or run.budget or run.config.channel_cost:
+        return None
+    price = sum(listed) / len(listed)
+    nets = [each["return"] - each["paid"] * price / each["price"] for each in frontier]
+    at = sum(each["price"] < price for each in frontier)
+    near = max(summary["net_return"], *nets[max(at - 1, 0) : at + 1])
+    best, returns = max(nets), [each["return"] for each in frontier]
+    as_it_is = chance._replace(mean=near, episodes=min(summary["episodes"], FRONTIER_EPISODES))
+    if best - near > MUCH * (max(returns) - min(returns)) and as_it_is.beaten_by(
+        best, as_it_is.episodes
+    ):
+        other = frontier[nets.index(best)]["price"]
+        return (
+            f"The learner misjudges its price: it nets {summary['net_return']:.4g}, but would net "
+            f"{best:.4g} by asking as it does at a price of {other:.3g}"
+        )
     return None
 
 

@@ -16,6 +16,7 @@ from imrl.training.environments import (
     obstacle,
     open_env,
     record_task,
+    require_drawn_episodes,
     require_recorded_task,
 )
 from imrl.training.folder import RunFolder, whole_batches
@@ -186,4 +187,6 @@ def _opened(
         env = open_env(config, source, num_envs, config.seed, scales, config.env_processes)
         with forked_rngs(), closing(env):
             require_room(config.replace(num_envs=env.engine.count), env)
+            if not scales:  # which a run has once it has begun
+                require_drawn_episodes(env)
             yield env
