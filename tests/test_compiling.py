@@ -65,7 +65,8 @@ def test_the_graphs_take_the_steps_of_the_modules(traced_only, short_play, task,
         batch = trainer.loss.advantage(trainer.collect())
         moved.append(trainer.loss.eval()(batch)["kl_approx"])
     plain, traced = weights[:2]
-    torch.testing.assert_close(weights[-1], plain, atol=1e-4, rtol=1e-3)
+    for compiled in weights[2:]:
+        torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(traced, plain, atol=0, rtol=0)
     assert max(moved) < 1e-6  # the policy's graph reads the weights as they are now
 

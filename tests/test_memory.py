@@ -229,8 +229,8 @@ def test_the_critic_alone_gets_a_clock_and_a_purchase_does_not_reset_it():
     config, env = imrl.Config(keep_message=True), imrl.make_env(variant(steps=33), 2, 0)
     policy = imrl.make_policy(config, env)
     batch = env.carry(policy).rollout(34, policy, break_when_any_done=False)
-    clock = batch["clock"][0]
+    clock = batch["episode_clock"][0]
     assert batch["inquiry"][0, :8].any() and not clock[[0, 33]].any()
     assert clock[[8, 16, 32], [0, 0, 1]].tolist() == pytest.approx([1.5, 2.25, 1.5], abs=1e-4)
-    assert "clock" in imrl.make_loss(config, env, policy).critic_network.in_keys
-    assert "clock" not in policy[:-1].in_keys
+    assert "episode_clock" in imrl.make_loss(config, env, policy).critic_network.in_keys
+    assert "episode_clock" not in policy[:-1].in_keys

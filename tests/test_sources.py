@@ -268,7 +268,7 @@ def test_an_id_is_built_once_for_each_environment(register):
     built = []
     make_env(register(lambda: built.append(1) or Plain()), 3)
     make_env(register(lambda: built.append(1) or EmptyEnv()), 3)
-    assert len(built) == 3 + 1
+    assert len(built) == 3 + 2  # the compiled engine's, and one whose objects are listed
 
 
 @pytest.mark.parametrize(

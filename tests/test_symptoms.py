@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from old_tasks import vectors
 
 import imrl
@@ -22,11 +23,11 @@ def run(tmp_path_factory):
     return imrl.Run(config, policy, env, config.frames, tmp_path_factory.mktemp("run"), None)
 
 
-def said(run, earned, eq, frontier, trained=None, paid=0.0):
+def said(run, earned, eq, frontier, trained=None, paid=0.0, at_price=None):
     summary = point(earned, eq) | {"paid": paid, "episodes": 1000, "frontier": frontier}
     summary["net_return"] = earned - paid
     rows = [{"frames": run.frames, "train/episodes": 500, "train/return": trained or earned}]
-    return symptom(replace(run, summary=summary), rows, lambda: CHANCE)
+    return symptom(replace(run, summary=summary), rows, lambda: CHANCE, at_price)
 
 
 SELLS = [point(1.0, 1.0), point(0.5, 0.0)]
@@ -67,15 +68,18 @@ def test_not_asking_at_a_price_that_the_user_set_is_no_symptom(run):
     assert said(replace(run, policy=policy), 0.5, 0.0, SELLS) is None
 
 
-@pytest.mark.parametrize(("price", "told"), [(0.1, False), (0.3, True), (0.6, False)])
-def test_a_price_at_which_it_should_still_ask_is_noticed(run, price, told):
-    frontier = [point(1.0, 1.0) | {"price": 0.1, "paid": 0.1}]
-    frontier += [point(0.5, 0.0) | {"price": each} for each in (0.2, 0.4)]
+@pytest.mark.parametrize(
+    ("price", "gain", "told"), [(0.3, 0.5, True), (0.3, 0, False), (0.6, 0.5, False)]
+)
+def test_a_price_at_which_it_should_still_ask_is_noticed_unless_by_a_fluke(run, price, gain, told):
+    def at_price(at):
+        asks = at < 0.2
+        return torch.tensor([[0.5 + gain * asks, at * asks, asks, 1]] * 9)
+
+    frontier = [point(1.0, 1.0) | {"price": 0.1, "paid": 0.1}, point(0.5, 0.0) | {"price": 0.2}]
     fixed = replace(run, policy=imrl.make_policy(imrl.Config(fixed_price=price), run.env))
-    line = said(
-        fixed, *((1.0, 1.0) if price == 0.1 else (0.5, 0.0)), frontier, paid=0.1 * (price == 0.1)
-    )
-    assert ("would net 0.7 by asking as it does at a price of 0.1" in line) if told else not line
+    line = said(fixed, 0.5, 0.0, frontier, at_price=at_price)
+    assert ("net 0.2 more by asking as it does at price=0.1" in line) if told else not line
 
 
 def test_a_gate_of_the_users_own_is_checked_against_its_budget(run):

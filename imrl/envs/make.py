@@ -221,7 +221,8 @@ def _grid_engine(task: Task, first: gymnasium.Env, count: int) -> Engine:
     name, by_id = task.measured["name"], isinstance(task.source, str)
     known, key = (_contents, repr(first.spec)) if by_id else (task.measured, "contents")
     if key not in known:
-        known[key] = contents_of(first, name)
+        with seeded(0), closing(_maker(task.source, count)()) as spare:  # play may leave a mark
+            known[key] = contents_of(spare, name)
     contents = known[key]
     if contents.worded and contents.codes and (task.observation is None or is_bare(first)):
         raise ImrlError(

@@ -13,7 +13,7 @@ from torch import Tensor
 from imrl.envs.engine import Array, require_finite
 from imrl.envs.views import Views
 from imrl.nn.standardise import moments
-from imrl.seeding import seeded
+from imrl.seeding import forked_rngs, seed_all
 
 ENVS, STEPS = 16, 256
 KEPT_EVERY = 5  # steps, so that a sample of large pictures stays small
@@ -89,18 +89,31 @@ def play(views: Views) -> RandomPlay:
 
 
 def _replays(views: Views) -> bool:
-    """Whether unlike seeds all give one start, and the same seeds then give others."""
-    engine, starts = views.engine, []
-    for _ in range(LONGEST_CYCLE + 1):
-        with seeded(0):
+    """Whether unlike seeds all give one episode, and the same seeds then give others."""
+    engine, starts, rng = views.engine, list[TensorDictBase](), np.random.default_rng(0)
+
+    def shared() -> TensorDictBase | None:
+        seen = TensorDict(views(engine.look()), [engine.count])
+        return seen if engine.count > 1 and (seen == seen[:1].expand_as(seen)).all() else None
+
+    with forked_rngs():
+        for _ in range(LONGEST_CYCLE + 1):
+            seed_all(0)
             engine.seed(0)
             engine.restart(np.arange(engine.count), fresh=True)
-        starts.append(start := TensorDict(views(engine.look()), [engine.count]))
-        if (start != start[:1].expand_as(start)).any() or (
-            starts[1:] and (start == starts[0]).all()
-        ):
-            return False
-    return engine.count > 1
+            if (seen := shared()) is None or (starts and (seen == starts[0]).all()):
+                return False
+            starts.append(seen)
+        for _ in range(STEPS):  # a curriculum moves the start too, and chance may come later
+            mask = views(engine.look()).get(views.mask)
+            actions = engine.actions.sample(rng, (engine.count, *engine.learners), mask)
+            reward, terminated, truncated = engine.step(actions[:1].repeat(engine.count, 0))
+            ended = terminated | truncated
+            if (reward != reward[0]).any() or ended.any():
+                return bool((reward == reward[0]).all() and ended.all())
+            if shared() is None:
+                return False
+    return True
 
 
 def _is_blurred(sample: Tensor) -> bool:

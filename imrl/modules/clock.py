@@ -13,7 +13,7 @@ LIMIT = 3.0
 
 
 class Clock(MosaicModule):
-    """Keeps `"clock"` `[*B, 3]`: the time since the episode began, for the critic.
+    """Keeps `"episode_clock"` `[*B, 3]`: the time since the episode began, for the critic.
 
     Each number goes from 0 towards 3, by half of what is left every 8, 32 and 128 steps. Put it in
     any policy that keeps a message, and give that key to the critic as `context`. The critic would
@@ -28,7 +28,7 @@ class Clock(MosaicModule):
 
     def __init__(self, *, learners: tuple[int, ...] = (), keys: Keys = KEYS) -> None:
         super().__init__()
-        self.learners, self.keys, self.key = learners, keys, keys.own("clock")
+        self.learners, self.keys, self.key = learners, keys, keys.own("episode_clock")
         self.register_buffer("rates", 1 - 0.5 ** (1 / torch.tensor(HALF_LIVES)), persistent=False)
         self.in_keys, self.out_keys = [self.key], [upcoming(self.key)]
 

@@ -225,7 +225,8 @@ class MosaicAdvantage(GAE):
         )
         after = now.select(*lasting, strict=False).copy().update(after.copy())
         for key in self.value_network.in_keys:
-            read(after, key, BEFOREHAND)
+            if upcoming(key) not in self.value_network.out_keys:  # a memory of the critic's own
+                read(after, key, BEFOREHAND)
         return after
 
     def _estimate(

@@ -39,8 +39,8 @@ class PPOUpdate:
     Adam keeps its largest second moments (AMSGrad). Otherwise they decay once a policy is sure of
     itself, and the entropy bonus then moves it at full speed, until a solved task is lost.
 
-    A critic that is not adaptive has its gradient clipped apart. That grows with the rewards, and
-    would otherwise shrink the policy's to nothing.
+    A critic that is not adaptive has its gradient clipped apart, with that of any trunk in it. That
+    grows with the rewards, and would otherwise shrink the policy's to nothing.
 
     The arguments are the `Config` settings of the same names. `lr` may be changed between calls.
     `compile` may also be `"trace"`, which needs no C++ compiler. With either, whatever the loss

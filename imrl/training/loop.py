@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from imrl.envs import TaskEnv
 from imrl.errors import ImrlError, Interrupted
@@ -171,12 +172,18 @@ class Loop:
         write_json(folder.summary, summary)
         if frontier := summary.get("frontier"):
             self.tracker.log_frontier(frontier)
-        self.symptom = symptom(self._as_run(summary), folder.read_rows(), self._by_chance)
+        self.symptom = symptom(
+            self._as_run(summary), folder.read_rows(), self._by_chance, self._at_price
+        )
         return summary
 
     def _by_chance(self) -> Returns | None:
         with self._demand(min(self.config.final_episodes, RANDOM_EPISODES)) as demand:
             return random_returns(demand.stage)
+
+    def _at_price(self, price: float) -> Tensor:
+        with self._demand(min(self.config.final_episodes, RANDOM_EPISODES)) as demand:
+            return demand.stage.totals(demand.changes(demand.along(price)))
 
     def _rescue(self, error: BaseException) -> None:
         """Keep the frames trained so far, and say where they are."""

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from imrl.config import BASELINES
 from imrl.keys import read
+from imrl.metrics import per_episode
 from imrl.modules import FixedPrice, InformationValue, InquiryGate
 from imrl.modules.base import find
 from imrl.training.run import Run
 from imrl.training.stage import Stage
+from imrl.transforms.metrics import sellers
 
 FRONTIER_EPISODES = 128  # at each price, in a summary
 PAGE = "docs/troubleshooting.md"
@@ -23,6 +26,7 @@ MUCH = 0.25  # of all that messages gain
 OVER = 1.2  # times a budget, which chance would not explain
 
 Row = dict[str, Any]
+AtPrice = Callable[[float], Tensor]  # the totals of the same episodes, at any price of the frontier
 
 
 class Returns(NamedTuple):
@@ -52,7 +56,9 @@ def random_returns(stage: Stage) -> Returns | None:
     return Returns(every.mean().item(), every.std().item(), len(every))
 
 
-def symptom(run: Run, rows: list[Row], by_chance: Callable[[], Returns | None]) -> str | None:
+def symptom(
+    run: Run, rows: list[Row], by_chance: Callable[[], Returns | None], at_price: AtPrice
+) -> str | None:
     """One line on what is wrong with `run`, if anything. `by_chance` plays at random."""
     config, summary = run.config, run.summary or {}
     too_small = run.frames < FEWEST_FRAMES or config.final_episodes < FEWEST_EPISODES
@@ -61,11 +67,8 @@ def symptom(run: Run, rows: list[Row], by_chance: Callable[[], Returns | None]) 
     found = _overspending(run, summary) or _overpaying(run, summary)
     if not found and not (run.env.on_grid and summary["return"] >= SOLVED):
         chance = by_chance()
-        found = chance and (
-            _outdone(run, summary, chance)
-            or _disagreeing(run, summary, rows, chance)
-            or _idle(run, summary, chance)
-        )
+        found = chance and (_disagreeing(run, summary, rows, chance) or _idle(run, summary, chance))
+        found = found or _outdone(run, summary, at_price)
     return f"{found}. See {PAGE}." if found else None
 
 
@@ -89,31 +92,6 @@ def _overpaying(run: Run, summary: Row) -> str | None:
         > abs(summary["return"]) / 5
     ):
         return "The learner always asks, and pays far more than its messages gain it"
-    return None
-
-
-def _outdone(run: Run, summary: Row, chance: Returns) -> str | None:
-    """Charges each point of the frontier the run's own price. Its points share their episodes."""
-    frontier, listed = (
-        summary.get("frontier"),
-        [each.price for each in find(run.policy, FixedPrice)],
-    )
-    if not frontier or len(listed) < len(run.env.sets) or run.budget or run.config.channel_cost:
-        return None
-    price = sum(listed) / len(listed)
-    nets = [each["return"] - each["paid"] * price / each["price"] for each in frontier]
-    at = sum(each["price"] < price for each in frontier)
-    near = max(summary["net_return"], *nets[max(at - 1, 0) : at + 1])
-    best, returns = max(nets), [each["return"] for each in frontier]
-    as_it_is = chance._replace(mean=near, episodes=min(summary["episodes"], FRONTIER_EPISODES))
-    if best - near > MUCH * (max(returns) - min(returns)) and as_it_is.beaten_by(
-        best, as_it_is.episodes
-    ):
-        other = frontier[nets.index(best)]["price"]
-        return (
-            f"The learner misjudges its price: it nets {summary['net_return']:.4g}, but would net "
-            f"{best:.4g} by asking as it does at a price of {other:.3g}"
-        )
     return None
 
 
@@ -150,3 +128,33 @@ def _idle(run: Run, summary: Row, chance: Returns) -> str | None:
     if overpriced and as_it_is.beaten_by(cheapest, min(summary["episodes"], FRONTIER_EPISODES)):
         return "The learner never asks at the explorer's price, but gains by asking at lower ones"
     return None
+
+
+def _outdone(run: Run, summary: Row, at_price: AtPrice) -> str | None:
+    """Whether another point of the frontier nets more, when it is charged the run's own price."""
+    frontier, listed = (
+        summary.get("frontier"),
+        [each.price for each in find(run.policy, FixedPrice)],
+    )
+    if not frontier or len(listed) < len(run.env.sets) or run.budget or run.config.channel_cost:
+        return None
+    price, returns = sum(listed) / len(listed), [each["return"] for each in frontier]
+
+    def net(played: Any, at: float) -> Any:
+        return played["return"] - (played["paid"] * price / at if at else 0)
+
+    best, much = (
+        max(frontier, key=lambda row: net(row, row["price"])),
+        MUCH * (max(returns) - min(returns)),
+    )
+    if not net(best, best["price"]) - summary["net_return"] > much > 0:
+        return None
+    ours, theirs = (net(per_episode(at_price(at)), at) for at in (price, best["price"]))
+    deviation, gain = torch.std_mean((theirs - ours).reshape(len(ours), -1).mean(1))
+    if gain < max(much, 3 * deviation / math.sqrt(len(ours))):
+        return None
+    named = {name: float(f"{best[f'{name}/price']:.3g}") for name in sellers(run.env.sets)}
+    return (
+        f"The learner misjudges its price: it would net {gain:.3g} more by asking as it does at "
+        f"price={named or format(best['price'], '.3g')}"
+    )
