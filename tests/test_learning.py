@@ -108,7 +108,7 @@ def test_a_gate_that_always_bought_stops_when_the_price_passes_the_worth():
 
 
 def test_each_sensor_in_raw_units_is_bought_where_it_is_worth_its_price(tmp_path):
-    run = imrl.train(env=tasks.diagnosis, frames=40_960, **SHORT, out=tmp_path)
+    run = imrl.train(env=tasks.diagnosis, frames=61_440, **SHORT, out=tmp_path)
     means, prices = imrl.evaluate(run, greedy=True, episodes=3000), run.env.prices
     assert means["net_return"] > 0.9 * tasks.Diagnosis.best(prices)  # guessing nets 0.55 of it
     assert means["pulse/inquiries"] < 0.3 and 0.2 < means["scan/inquiries"] < 0.55
