@@ -40,11 +40,11 @@ from .training.agent import Agent as Agent
 from .training.audit import audit as audit
 from .training.evaluation import evaluate as evaluate
 from .training.evaluation import frontier as frontier
+from .training.losses import make_critic as make_critic
+from .training.losses import make_loss as make_loss
 from .training.networks import make_network as make_network
 from .training.run import Run as Run
 from .training.run import load as load
-from .training.setups import make_critic as make_critic
-from .training.setups import make_loss as make_loss
 from .training.setups import make_policy as make_policy
 from .training.train import train as train
 from .training.watch import watch as watch

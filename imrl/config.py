@@ -119,9 +119,9 @@ class Config(BaseModel):
     """Shrink the networks of the price, the gate and the explorer's critic, for speed."""
     hidden: Width = 64
     """Units in a hidden layer. Raise it for large observations."""
-    critic_input: Literal["observation", "state"] | None = None
-    """What the learner's critic sees. By default the state, if the task has one. Choose
-    `observation` if the state leaves out what the learner sees."""
+    critic_input: Literal["observation", "state", "both"] | None = None
+    """What the learner's critic sees. By default both, or the state if it is known to hold the
+    observation, as on MiniGrid. Choose `state` for speed, if yours holds it too."""
     keep_message: bool = False
     """Let the learner remember its last message, that message's age, and its actions since. Turn it
     on if a message stays useful for more than one step. The binary gate keeps sensors' readings

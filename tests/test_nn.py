@@ -17,6 +17,7 @@ from imrl.nn import (
     Network,
     Standardise,
     VectorEncoder,
+    Waves,
 )
 from imrl.nn.bag import one_hot
 from imrl.nn.standardise import moments
@@ -298,6 +299,11 @@ def test_rare_large_readings_come_to_be_told_apart():
     for _ in range(500):
         lower, higher = standardise(readings)[:2, 0]
     assert higher - lower > 1
+
+
+def test_waves_are_the_sines_and_cosines_of_four_harmonics():
+    quarter = torch.tensor([[1.0, 0, 0, -1, -1, 0, 0, 1]])
+    torch.testing.assert_close(Waves(8)(torch.tensor([[2.0]])), quarter)
 
 
 def test_categories_are_one_hot():

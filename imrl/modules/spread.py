@@ -69,6 +69,7 @@ class PriceSpread(MosaicModule):
     frames: Tensor
     waited: Tensor
     usual: Tensor
+    excess: Tensor
     top: Tensor
     trained: Tensor
 
@@ -90,6 +91,7 @@ class PriceSpread(MosaicModule):
         self.register_buffer("frames", torch.zeros(()))
         self.register_buffer("waited", torch.zeros(()))
         self.register_buffer("usual", torch.zeros(len(sets)))
+        self.register_buffer("excess", torch.zeros(len(sets)))
         self.register_buffer("top", torch.full((len(sets),), FIRST_TOP))
         self.register_buffer("trained", torch.stack([self.top - WIDTH, self.top]))
         self.in_keys = [each.price for each in sets]
@@ -178,7 +180,10 @@ class PriceSpread(MosaicModule):
             dear = (kind == RANGED) & (logarithm > self.top[at] - WIDTH / 8) & active
             asked = (dear & (chance_of(batch, keys) > 0.5)).sum()
             episodes = (dear & (ended if keys.group is None else ended.unsqueeze(-2))).sum()
-            move = torch.where(asked > DEMAND * episodes, stride, -stride) * dear.any()
+            # One kept message can serve an episode of many batches, so demand fades by episodes.
+            earlier = self.excess[at] * 0.5**episodes * (keys.kept in batch.keys(True))
+            self.excess[at] = earlier + asked - DEMAND * episodes
+            move = torch.where(self.excess[at] > 0, stride, -stride) * dear.any()
             self.top[at] = top = (self.top[at] + move).clamp(LOWEST_TOP, HIGHEST_TOP)
             low = top - WIDTH
             sold = ((kind == OWN) & active) * chance_of(batch, keys)

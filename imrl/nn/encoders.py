@@ -1,4 +1,4 @@
-"""First layers for numbers, categories, pictures and dicts. Each gives `[*B, hidden]`."""
+"""First layers for numbers, categories, pictures and dicts. An encoder gives `[*B, hidden]`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -53,6 +53,26 @@ class CategoryEncoder(nn.Module):
         except IndexError:
             raise ImrlError(f"a category is outside its space, of {self.counts} values.") from None
         return found.view(*batch, len(self.counts), self.hidden).sum(-2)
+
+
+class Waves(nn.Module):
+    """The sine and the cosine of one number `[*B, 1]`, at `period` and its first three overtones.
+
+    A network fits a curve in that number much sooner from these `size` features.
+    """
+
+    size = 8
+    rates: Tensor
+    phases: Tensor
+
+    def __init__(self, period: float) -> None:
+        super().__init__()
+        order = torch.arange(self.size)
+        self.register_buffer("rates", (order // 2 + 1) * math.tau / period, persistent=False)
+        self.register_buffer("phases", order % 2 * math.pi / 2, persistent=False)
+
+    def forward(self, number: Tensor) -> Tensor:
+        return (number * self.rates + self.phases).sin()
 
 
 def is_image(shape: Sequence[int]) -> bool:

@@ -16,7 +16,7 @@ from imrl.envs import Scales, TaskEnv, blank_env, identify, make_env, require_sa
 from imrl.envs.sources import layers, takes_num_envs
 from imrl.errors import ImrlError
 from imrl.training.folder import RunFolder, read_json, reading, write_json
-from imrl.training.setups import critic_input
+from imrl.training.losses import critic_views
 
 FEW = 2  # environments that show what a task is like. A factory may make no batch of one
 MOST_ENVS = 1024  # in an evaluation
@@ -44,7 +44,7 @@ def open_env(
     env = make_env(source, num_envs, seed, usual=usual, processes=processes)
     env.known_scales = Scales(*scales) if scales else None
     env.task.measured["scalable"] = _is_scalable(env)
-    if config.setup == "standard" and critic_input(config, env) != env.task.state_key:
+    if config.setup == "standard" and env.task.state_key not in critic_views(config, env):
         env.drop_state()
     return env.to(config.device) if on_gpu else env
 

@@ -13,7 +13,7 @@ from imrl.envs import TaskEnv
 from imrl.errors import ImrlError
 from imrl.nn.bag import table_rows
 from imrl.nn.encoders import is_image
-from imrl.training.setups import critic_input
+from imrl.training.losses import critic_views
 
 LIMIT, VARIABLE = 6.0, "IMRL_MAX_GB"
 BASE = 0.6e9  # bytes, of Python with PyTorch loaded
@@ -75,7 +75,7 @@ def footprint(config: Config, env: TaskEnv) -> float:
 def _read(config: Config, env: TaskEnv) -> list[NestedKey]:
     """The view of each network: the actor and its critic, then what each explorer adds."""
     observation = env.sets[0].observation
-    read = [observation, critic_input(config, env)]
+    read = [observation, *critic_views(config, env)]
     for keys in () if config.setup == "standard" else env.sets:
         read += [keys.state] if config.share_trunk else [observation, *[keys.state] * 3]
     return read + [observation] * config.recurrent

@@ -53,7 +53,8 @@ class Migration:
         self.fee = self.old["channel_cost"] + price * math.expm1(self.pressure)
         self.dearest = fixed or (self.old["price_ceiling"] or 0) * self.unit or 100 * price
         on_grid = _was_grid(env)
-        self.critic_input = self.old["critic_input"] or ("observation" if on_grid else None)
+        stated = not on_grid and env.task.state_key in env.observation_spec.keys(True)
+        self.critic_input = self.old["critic_input"] or ("state" if stated else "observation")
         self.actions = int(world(env.engine.first).action_space.n) if on_grid else None
 
     def settings(self, config: Config) -> Config:
@@ -97,8 +98,8 @@ class Migration:
         kept = {name: state[name] for name in ("frames", "episodes", "seconds", "rng")}
         trainer.load_state_dict(trainer.state_dict() | kept)
 
-    def misreadings(self) -> Iterator[str]:
-        """What the run's version got wrong about its task."""
+    def misreadings(self, objects: tuple[Triple, ...]) -> Iterator[str]:
+        """What the run's version got wrong about its task, in which it found these `objects`."""
         env, task, first = self.env, self.env.task, self.env.engine.first
         views = [task.observation, task.state, task.message, *(task.explorers or {}).values()]
         forms = env.views.arrays().values()
@@ -118,7 +119,7 @@ class Migration:
                 yield "the task's wrappers were dropped"
             elif self.actions != env.actions:
                 yield "an action was missing"
-        if _was_grid(env) and not (env.engine.centred and env.objects == _first_objects(env)):
+        if _was_grid(env) and not (env.engine.centred and env.objects == objects):
             yield "its networks miss things on the grid's edge, or that appear in play"
         if any(form.dtype == "float64" for form in forms):
             yield "large numbers lost their last digits"
@@ -135,14 +136,15 @@ def migration(folder: RunFolder, state: dict[str, Any], env: TaskEnv) -> Migrati
     if (old := folder.notes().get("format_1")) is None:
         return None
     needed = None if "critic" in state else Migration(old, state, env)
-    if needed and (wrong := "; ".join(needed.misreadings())):
+    objects = _first_objects(env) if _was_grid(env) else ()
+    if needed and (wrong := "; ".join(needed.misreadings(objects))):
         logging.getLogger("imrl").warning(
             "%s was trained by a version of imrl that misread its task: %s. Its results may "
             "differ now, so train it anew.",
             *(folder.path, wrong),
         )
     if _was_grid(env):
-        env.objects, env.engine.centred = _first_objects(env), True
+        env.objects, env.engine.centred = objects, True
     if _read_magnitudes(env):  # the networks are chosen from these two
         env.on_grid, spec = False, env.observation_spec.clone()
         for key, form in env.views.arrays().items():

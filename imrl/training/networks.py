@@ -38,6 +38,7 @@ def make_network(
     small: bool = False,
     team: bool = False,
     trunk: bool = False,
+    readout: bool = False,
     extra: int = 0,
     **options: Any,
 ) -> nn.Module:
@@ -47,12 +48,13 @@ def make_network(
         small: make it a small head, if `config` has those.
         team: in a group, give one output for all of the learners together.
         trunk: read the features that `make_trunk` gives for `key`.
+        readout: on a trunk, do without a hidden layer of its own.
         extra: the size of each learner's second input.
         options: for `Network`, such as `gain` and `depth`.
     """
     small = small and config.small_heads
     hidden = max(1, config.hidden // 4) if small and not trunk else config.hidden
-    options = {"hidden": hidden, "depth": 1 if small else 2} | options
+    options = {"hidden": hidden, "depth": 1 if small or (readout and trunk) else 2} | options
     own, dims = _layout(env, key)
 
     def network(count: int = 1) -> Network:
@@ -65,11 +67,11 @@ def make_network(
     return nn.Sequential(net, OverLearners()) if own and team else net
 
 
-def make_trunk(config: Config, env: TaskEnv, key: NestedKey) -> Trunk:
-    """The default first layer for `key`."""
+def make_trunk(config: Config, env: TaskEnv, key: NestedKey, hidden: int, **options: Any) -> Trunk:
+    """The default first layer for `key`, of `hidden` units. `options` are those of `Trunk`."""
     own, dims = _layout(env, key)
-    encoder = partial(_encoder, config, env, path_of(key), 1 + own, config.hidden)
-    return Trunk(_for_each(config, env, encoder, dims) if own else encoder(), key)
+    encoder = partial(_encoder, config, env, path_of(key), 1 + own, hidden)
+    return Trunk(_for_each(config, env, encoder, dims) if own else encoder(), key, **options)
 
 
 def _layout(env: TaskEnv, key: NestedKey) -> tuple[bool, int]:

@@ -1,4 +1,4 @@
-"""The policy and the loss that a `Config` asks for."""
+"""The policy that a `Config` asks for."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,19 +22,16 @@ from imrl.modules import (
     MessageMemory,
     MessageSum,
     MosaicActor,
-    MosaicCritic,
     PriceSpread,
     RandomGate,
     Recurrence,
     SensorReading,
-    Trunk,
 )
 from imrl.modules.actions import actions_of
 from imrl.modules.base import find
 from imrl.modules.spread import MIDDLE
 from imrl.nn import DRU
 from imrl.nn.standardise import moments
-from imrl.objectives import MosaicPPOLoss
 from imrl.training.networks import make_network, make_trunk
 
 Chain = list[TensorDictModuleBase]
@@ -74,7 +71,7 @@ class _Builder:
         views = [keys.state for keys in env.sets if self.paid and self.fixed[keys] is None]
         views += [self.keys.observation] * (config.recurrent or (self.paid and gate is None))
         shared = dict.fromkeys(views if config.share_trunk else ())
-        self.trunks = {key: make_trunk(config, env, key) for key in shared}
+        self.trunks = {key: make_trunk(config, env, key, config.hidden) for key in shared}
 
     def chain(self) -> Chain:
         config, env = self.config, self.env
@@ -138,7 +135,7 @@ class _Builder:
         if (fixed := self.fixed[keys]) is not None:
             return FixedPrice(fixed, keys=keys)
         return InformationValue(
-            **self.head(keys.state, 1, small=True, **_readout(keys.state in self.trunks)),
+            **self.head(keys.state, 1, small=True, readout=True),
             scale=config.price_scale
             or min(MIDDLE * self.scale, config.price_ceiling or float("inf")),
             noise=config.price_noise,
@@ -211,11 +208,6 @@ class _Builder:
         )
 
 
-def _readout(on_trunk: bool) -> dict[str, int]:
-    """On a trunk, one number needs no hidden layer of its own."""
-    return {"depth": 1} if on_trunk else {}
-
-
 def context_of(policy: nn.Module) -> dict[NestedKey, int]:
     """The size of each thing that a learner knows before it decides, besides its observation."""
     return (
@@ -247,76 +239,3 @@ def load_factory(name: str) -> Factory:
     if not callable(factory := imported(name, "setup")):
         raise ImrlError(f"the setup {name!r} must be a function of a config and an environment.")
     return factory
-
-
-def critic_input(config: Config, env: TaskEnv) -> NestedKey:
-    """The key that the learner's critic reads."""
-    state = env.task.state_key
-    by_default = "state" if state in env.observation_spec.keys(True) else "observation"
-    return state if (config.critic_input or by_default) == "state" else env.sets[0].observation
-
-
-def make_critic(config: Config, env: TaskEnv, policy: TensorDictModuleBase) -> TensorDictModuleBase:
-    """A `MosaicCritic` for `policy`, after the trunks that it shares with the explorers."""
-    sellers = {each.keys for each in find(policy, InformationValue)}
-    if config.message_advantage == "explorer" and config.setup != "standard":
-        sellers = set(env.sets)
-    trunks = {
-        each.key: each
-        for each in find(policy, Trunk)
-        if each.key in {keys.state for keys in sellers}
-    }
-    explorers = [
-        make_network(
-            config,
-            env,
-            keys.state,
-            1,
-            small=True,
-            team=True,
-            trunk=keys.state in trunks,
-            **_readout(keys.state in trunks),
-        )
-        if keys in sellers
-        else None
-        for keys in env.sets
-    ]
-    source, context = critic_input(config, env), context_of(policy)
-    critic = MosaicCritic(
-        make_network(config, env, source, 1, extra=sum(context.values())),
-        explorers,
-        learner_key=source,
-        explorer_keys=[
-            trunks[keys.state].features if keys.state in trunks else keys.state for keys in env.sets
-        ],
-        context=list(context),
-        adaptive=True,
-        scale=env.scales_at(config.gamma).value,
-        keys=env.sets,
-    )
-    return TensorDictSequential(*trunks.values(), critic) if trunks else critic
-
-
-def make_loss(
-    config: Config,
-    env: TaskEnv,
-    policy: TensorDictModuleBase,
-    critic: TensorDictModuleBase | None = None,
-) -> MosaicPPOLoss:
-    """The loss for `policy`, by default with a new critic."""
-    return MosaicPPOLoss(
-        policy,
-        make_critic(config, env, policy) if critic is None else critic,
-        keys=env.sets,
-        gamma=config.gamma,
-        lmbda=config.lmbda,
-        clip_epsilon=config.clip_epsilon,
-        entropy_coeff=config.entropy_coeff,
-        gate_bonus_coeff=config.gate_bonus_coeff,
-        hold=config.hold_coeff,
-        markdown_coeff=config.markdown_coeff,
-        critic_coeff=config.critic_coeff,
-        trust_region=config.trust_region,
-        advantage_floor=config.advantage_floor,
-        message_advantage=config.message_advantage,
-    )

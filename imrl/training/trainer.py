@@ -12,9 +12,10 @@ from imrl.envs import TaskEnv
 from imrl.modules import advance_schedules, execution_mode
 from imrl.objectives import PPOUpdate
 from imrl.seeding import forked_rngs, seed_all
+from imrl.training.losses import make_loss
 from imrl.training.own import own_critic
 from imrl.training.rollouts import Rollouts
-from imrl.training.setups import Factory, make_loss, make_policy
+from imrl.training.setups import Factory, make_policy
 from imrl.transforms import InformationMarket, InformationMetrics, MetricLog
 
 TRACE_FROM, COMPILE_FROM = 40_000, 1_000_000  # frames
