@@ -135,7 +135,8 @@ def test_the_defaults_follow_the_reward_scale(stake):
 
 
 def test_a_torchrl_env_learns_with_real_actions():
-    run = imrl.train(env=lambda num_envs: Guess((1.0,), num_envs, continuous=True), **SHORT)
+    settings = SHORT | {"fixed_price": 0.05}  # so short a run may not settle a learned one
+    run = imrl.train(env=lambda num_envs: Guess((1.0,), num_envs, continuous=True), **settings)
     assert run.summary["return"] > 0.95
 
 
