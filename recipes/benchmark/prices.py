@@ -43,6 +43,8 @@ def prices(args):
     for settings, run in zip(SETTINGS, tried, strict=True):
         row(", ".join(f"{name}={value}" for name, value in settings.items()), *_cells(run))
 
+    if "ours" in args.stages:  # compiles
+        called("processes.rate", learner="ours.trainer", frames=args.frames, **MAINTENANCE)
     for seed in range(args.seeds):
         theirs = [None] * len(PRICES)
         if all(tried):
@@ -51,10 +53,6 @@ def prices(args):
         terms = {"prices": PRICES, "episodes": EPISODES, "frames": args.frames, "seed": seed}
         terms |= MAINTENANCE
         name = f"ours-frames{args.frames}-seed{seed}"
-        if "ours" in args.stages and not (args.results / f"{name}.json").exists():
-            called(
-                "processes.rate", learner="ours.trainer", frames=args.frames, **MAINTENANCE
-            )  # compiles
         _compare(seed, best, kept(name, "ours" in args.stages, "ours.maintenance", **terms), theirs)
 
 
