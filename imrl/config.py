@@ -120,8 +120,8 @@ class Config(BaseModel):
     hidden: Width = 64
     """Units in a hidden layer. Raise it for large observations."""
     critic_input: Literal["observation", "state", "both"] | None = None
-    """What the learner's critic sees. By default both, or the state if it is known to hold the
-    observation, as on MiniGrid. Choose `state` for speed, if yours holds it too."""
+    """What the learner's critic sees. By default the observation and any state, or the state alone
+    if it is known to hold the observation. Choose `state` for speed, if yours does."""
     keep_message: bool = False
     """Let the learner remember its last message, that message's age, and its actions since. Turn it
     on if a message stays useful for more than one step. The binary gate keeps sensors' readings

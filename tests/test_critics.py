@@ -61,6 +61,11 @@ def test_a_state_that_holds_the_observation_is_read_alone(source, short_play):
     assert "observation" not in made(source)[2].in_keys
 
 
+def test_a_view_of_the_users_own_on_minigrid_is_read_too(short_play):
+    task = imrl.Task("MiniGrid-Empty-5x5-v0", observation=lambda x: x["observation"][:, 3, :, 0])
+    assert "observation" in made(task)[2].in_keys
+
+
 @pytest.mark.parametrize(("keep_message", "read"), [(False, []), (True, ["price_level"])])
 def test_with_a_kept_message_the_price_comes_as_waves(keep_message, read):
     critic = made("MiniGrid-Empty-5x5-v0", keep_message=keep_message, fixed_price=1)[2]

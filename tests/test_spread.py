@@ -14,7 +14,7 @@ from torchrl.envs import Compose
 import imrl
 from imrl.keys import FREE, OWN, RANGED
 from imrl.modules.base import find
-from imrl.modules.spread import MIDDLE, SHORTEST_LIFE
+from imrl.modules.spread import SHORTEST_LIFE
 
 
 class Blank(torch.nn.Module):
@@ -96,17 +96,17 @@ def test_the_window_moves_until_it_holds_the_price_at_which_demand_ends(worth):
     assert worth < step["price"][step["price_kind"] == RANGED].max() < 5 * worth
 
 
-@pytest.mark.parametrize("worth", [0.005, 30])
-def test_the_window_finds_the_worth_of_one_kept_message_in_an_episode_of_many_batches(worth):
-    policy, _ = offered()
-    for count in range(60):
-        step = policy(TensorDict(observation=torch.zeros(500, 1), batch_size=[500]))
-        step["inquiry"] = ((step["price"] < worth) & (count % 3 == 0)).float()
-        step["message_kept"], step["next", "price_draw"] = torch.zeros(500, 4), step["price_draw"]
-        step["next", "done"] = torch.full((500, 1), count % 3 == 0)
-        step["next", "reward"] = torch.ones(500, 1)
-        imrl.advance_schedules(policy, 100 * (count + 2), step.exclude("inquiry_log_prob"))
-    assert worth / 2 < find(policy, imrl.PriceSpread)[0].top.exp() * MIDDLE < 8 * worth
+@pytest.mark.parametrize("worth", [0.02, 0.6])
+def test_the_window_finds_the_worth_of_a_kept_message_in_episodes_that_never_end(worth):
+    spread, draw = imrl.PriceSpread(free_frames=4000), torch.zeros(400, 3)
+    for count in range(80):
+        draw = draw * (count % 5 > 0)  # one purchase serves five batches
+        step = spread(TensorDict(price=torch.zeros(400, 1), price_draw=draw, batch_size=[400]))
+        draw = step["next", "price_draw"] = step["price_draw"]
+        step["inquiry"] = ((step["price"] < worth) & (count % 5 == 0)).float()
+        step["message_kept"], step["next", "reward"] = torch.zeros(400, 4), torch.ones(400, 1)
+        spread.advance(4000 + 100 * count, step.set(("next", "done"), torch.zeros(400, 1) > 0))
+    assert worth < spread.ranges[0][1] < 4 * worth
 
 
 @cache

@@ -69,7 +69,7 @@ class PriceSpread(MosaicModule):
     frames: Tensor
     waited: Tensor
     usual: Tensor
-    excess: Tensor
+    excess: Tensor  # of inquiries at the top of the window, over `DEMAND`
     top: Tensor
     trained: Tensor
 
@@ -173,16 +173,20 @@ class PriceSpread(MosaicModule):
             return
         # A short run has few batches in which to find its range.
         stride = (3 * passed / max(self.free_frames, 1)).clamp(0.03, 0.3)
-        read(batch, upcoming(self.draw_key), UNCARRIED)
+        drawn = read(batch, upcoming(self.draw_key), UNCARRIED)[..., -1:] == 0
         for at, keys in enumerate(self.sets):
             kind, logarithm = read(batch, keys.kind), cost_of(batch, keys).log() - self.middle
             active, ended = batch.get(keys.active, True), read(batch, ("next", "done"))
             dear = (kind == RANGED) & (logarithm > self.top[at] - WIDTH / 8) & active
             asked = (dear & (chance_of(batch, keys) > 0.5)).sum()
-            episodes = (dear & (ended if keys.group is None else ended.unsqueeze(-2))).sum()
-            # One kept message can serve an episode of many batches, so demand fades by episodes.
-            earlier = self.excess[at] * 0.5**episodes * (keys.kept in batch.keys(True))
-            self.excess[at] = earlier + asked - DEMAND * episodes
+            if keys.kept in batch.keys(True):
+                # One purchase can serve many batches, so demand stands until new prices are drawn.
+                episodes = (dear & drawn).sum()
+                self.excess[at] *= 0.5**episodes
+            else:
+                episodes = (dear & (ended if keys.group is None else ended.unsqueeze(-2))).sum()
+                self.excess[at] = 0
+            self.excess[at] += asked - DEMAND * episodes
             move = torch.where(self.excess[at] > 0, stride, -stride) * dear.any()
             self.top[at] = top = (self.top[at] + move).clamp(LOWEST_TOP, HIGHEST_TOP)
             low = top - WIDTH

@@ -23,8 +23,8 @@ def critic_views(config: Config, env: TaskEnv) -> list[NestedKey]:
     A value depends on what the learner sees, which a task's own state may leave out.
     """
     state, observation = env.task.state_key, env.sets[0].observation
-    whole = env.views.joined or (env.on_grid and env.task.state is None)
-    usual = "state" if whole else "both"
+    native = env.on_grid and env.task.state is None and env.task.observation is None
+    usual = "state" if native or env.views.joined else "both"
     if state not in env.observation_spec.keys(True):
         usual = "observation"
     views = {"observation": [observation], "state": [state], "both": [state, observation]}
