@@ -97,14 +97,14 @@ def test_the_window_moves_until_it_holds_the_price_at_which_demand_ends(worth):
 
 
 @pytest.mark.parametrize("worth", [0.02, 0.6])
-def test_the_window_finds_the_worth_of_a_kept_message_in_episodes_that_never_end(worth):
+def test_the_window_finds_the_worth_of_a_message_in_episodes_that_never_end(worth):
     spread, draw = imrl.PriceSpread(free_frames=4000), torch.zeros(400, 3)
     for count in range(80):
         draw = draw * (count % 5 > 0)  # one purchase serves five batches
         step = spread(TensorDict(price=torch.zeros(400, 1), price_draw=draw, batch_size=[400]))
         draw = step["next", "price_draw"] = step["price_draw"]
         step["inquiry"] = ((step["price"] < worth) & (count % 5 == 0)).float()
-        step["message_kept"], step["next", "reward"] = torch.zeros(400, 4), torch.ones(400, 1)
+        step["next", "reward"] = torch.ones(400, 1)
         spread.advance(4000 + 100 * count, step.set(("next", "done"), torch.zeros(400, 1) > 0))
     assert worth < spread.ranges[0][1] < 4 * worth
 

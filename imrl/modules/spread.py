@@ -36,7 +36,7 @@ LAST_FREE_SHARE = 0.1
 OWN_SHARE = 0.2  # of the episodes that are not free
 SHORTEST_LIFE = 256  # steps, before a long episode may draw again
 RARE = 0.25  # rewards an episode
-DEMAND = 0.05  # inquiries an episode, in the top eighth of the window, that move it up
+DEMAND = 0.05  # inquiries for each price drawn in the top eighth of the window that move it up
 
 
 class PriceSpread(MosaicModule):
@@ -176,17 +176,11 @@ class PriceSpread(MosaicModule):
         drawn = read(batch, upcoming(self.draw_key), UNCARRIED)[..., -1:] == 0
         for at, keys in enumerate(self.sets):
             kind, logarithm = read(batch, keys.kind), cost_of(batch, keys).log() - self.middle
-            active, ended = batch.get(keys.active, True), read(batch, ("next", "done"))
+            active = batch.get(keys.active, True)
             dear = (kind == RANGED) & (logarithm > self.top[at] - WIDTH / 8) & active
-            asked = (dear & (chance_of(batch, keys) > 0.5)).sum()
-            if keys.kept in batch.keys(True):
-                # One purchase can serve many batches, so demand stands until new prices are drawn.
-                episodes = (dear & drawn).sum()
-                self.excess[at] *= 0.5**episodes
-            else:
-                episodes = (dear & (ended if keys.group is None else ended.unsqueeze(-2))).sum()
-                self.excess[at] = 0
-            self.excess[at] += asked - DEMAND * episodes
+            # One purchase can serve many batches, so demand stands until new prices are drawn.
+            asked, draws = (dear & (chance_of(batch, keys) > 0.5)).sum(), (dear & drawn).sum()
+            self.excess[at] = self.excess[at] * 0.5**draws + (asked - DEMAND * draws)
             move = torch.where(self.excess[at] > 0, stride, -stride) * dear.any()
             self.top[at] = top = (self.top[at] + move).clamp(LOWEST_TOP, HIGHEST_TOP)
             low = top - WIDTH
