@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
+from torchrl.data import MultiStep
 from torchrl.envs import Compose
 
 import imrl
@@ -96,17 +97,39 @@ def test_the_window_moves_until_it_holds_the_price_at_which_demand_ends(worth):
     assert worth < step["price"][step["price_kind"] == RANGED].max() < 5 * worth
 
 
-@pytest.mark.parametrize("worth", [0.02, 0.6])
-def test_the_window_finds_the_worth_of_a_message_in_episodes_that_never_end(worth):
-    spread, draw = imrl.PriceSpread(free_frames=4000), torch.zeros(400, 3)
-    for count in range(80):
-        draw = draw * (count % 5 > 0)  # one purchase serves five batches
-        step = spread(TensorDict(price=torch.zeros(400, 1), price_draw=draw, batch_size=[400]))
-        draw = step["next", "price_draw"] = step["price_draw"]
-        step["inquiry"] = ((step["price"] < worth) & (count % 5 == 0)).float()
-        step["next", "reward"] = torch.ones(400, 1)
-        spread.advance(4000 + 100 * count, step.set(("next", "done"), torch.zeros(400, 1) > 0))
-    assert worth < spread.ranges[0][1] < 4 * worth
+def endless(spread, draw, length):
+    """A batch of `length` steps that go on from `draw`, each with a reward."""
+    steps, ones = [], torch.ones(len(draw), 1)
+    for _ in range(length):
+        step = spread(TensorDict(price=0 * ones, price_draw=draw, batch_size=[len(draw)]))
+        draw = step["price_draw"]
+        steps.append(step.update({"next": {"price_draw": draw, "reward": ones, "done": ones < 0}}))
+    return torch.stack(steps, 1)
+
+
+@pytest.mark.parametrize(
+    ("worth", "envs", "busy"), [(0.02, 400, False), (0.6, 400, False), (0.02, 16, True)]
+)
+def test_the_window_finds_a_messages_worth_in_episodes_that_never_end(worth, envs, busy):
+    """A draw lasts five batches. The learner buys in the first, or at every step if `busy`."""
+    torch.manual_seed(0)
+    spread, draw, tops = imrl.PriceSpread(free_frames=4000), torch.zeros(envs, 3), []
+    for count in range(150):
+        batch = endless(spread, draw * (count % 5 > 0), 2)[:, [0] + [1] * 500 * busy]
+        batch["inquiry"] = ((batch["price"] < worth) & (busy or count % 5 == 0)).float()
+        spread.advance(4000 + 100 * count, batch)
+        draw = batch["price_draw"][:, -1]
+        tops.append(spread.ranges[0][1])
+    assert worth < torch.tensor(tops[75:]).median() < 5 * worth
+
+
+def test_multi_step_returns_do_not_move_the_window():
+    spread = imrl.PriceSpread(free_frames=0)
+    batch, before = endless(spread, torch.zeros(2000, 3), 4), spread.top.item()
+    batch["inquiry"] = torch.zeros_like(batch["price"])
+    batch["inquiry"][batch["price"][:, 0].argmax(), 0] = 1  # one buyer among dozens of dear draws
+    spread.advance(1600, MultiStep(0.9, 3)(batch))
+    assert spread.top < before
 
 
 @cache

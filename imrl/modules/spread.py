@@ -173,14 +173,16 @@ class PriceSpread(MosaicModule):
             return
         # A short run has few batches in which to find its range.
         stride = (3 * passed / max(self.free_frames, 1)).clamp(0.03, 0.3)
-        drawn = read(batch, upcoming(self.draw_key), UNCARRIED)[..., -1:] == 0
+        read(batch, upcoming(self.draw_key), UNCARRIED)
+        drawn = read(batch, self.draw_key)[..., -1:] == 0  # `MultiStep` moves the next one
         for at, keys in enumerate(self.sets):
             kind, logarithm = read(batch, keys.kind), cost_of(batch, keys).log() - self.middle
             active = batch.get(keys.active, True)
             dear = (kind == RANGED) & (logarithm > self.top[at] - WIDTH / 8) & active
-            # One purchase can serve many batches, so demand stands until new prices are drawn.
             asked, draws = (dear & (chance_of(batch, keys) > 0.5)).sum(), (dear & drawn).sum()
-            self.excess[at] = self.excess[at] * 0.5**draws + (asked - DEMAND * draws)
+            # Most batches of a long episode may hold no purchase. So one stands for a few draws.
+            standing = self.excess[at].clamp(max=1) * 0.5**draws
+            self.excess[at] = standing + (asked - DEMAND * draws)
             move = torch.where(self.excess[at] > 0, stride, -stride) * dear.any()
             self.top[at] = top = (self.top[at] + move).clamp(LOWEST_TOP, HIGHEST_TOP)
             low = top - WIDTH
