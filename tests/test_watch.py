@@ -11,11 +11,14 @@ from gymnasium.spaces import Box, Dict
 from gymnasium.wrappers import TransformObservation
 from own_tasks import Coin
 from PIL import Image
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 import imrl
 from imrl.cli import main
 from imrl.tasks import diagnosis
+from imrl.training.stage import staged
+from imrl.training.timeline import record
 
 pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
 BRIEF = {"num_envs": 4, "steps": 4, "frames": 16, "final_episodes": 2, "eval_episodes": 2}
@@ -116,6 +119,21 @@ def test_any_task_gets_its_rewards_looks_and_worth_over_time(caller):
         assert picture.width > 600
     with pytest.raises(imrl.ImrlError, match="up to 32"):
         imrl.watch(caller, episodes=33)
+
+
+def test_episodes_that_will_not_be_shown_are_not_kept(tmp_path, monkeypatch):
+    run = imrl.train(env=own_tasks.variant(steps=400), **BRIEF, setup="random", out=tmp_path)
+    kept, clone = [], TensorDict.clone
+
+    def counted(steps, *arguments, **options):
+        kept.append(len(steps) * ("next" in steps))
+        return clone(steps, *arguments, **options)
+
+    with staged(run, None, 32, 0) as stage:
+        monkeypatch.setattr(TensorDict, "clone", counted)
+        (episode,) = record(stage, stage.player({}), 32, 200)
+    # The n-th episode is dropped once those before it hold 200 steps.
+    assert len(episode) == 400 and 400 <= sum(kept) <= 400 + sum(200 // n for n in range(1, 32))
 
 
 def test_each_inquiry_of_a_long_episode_is_in_the_picture(tmp_path):

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from imrl.keys import upcoming
 from imrl.modules import ChannelFee, PriceSpread
@@ -27,11 +27,14 @@ def record(stage: Stage, player: Player, episodes: int, enough: float) -> list[T
     """The steps of each of `episodes` episodes, or of as few as hold `enough` steps."""
     found: list[TensorDictBase] = []
     while (wanted := episodes - len(found)) > 0:
-        played = islice(stage.steps(player, wanted), MOST_STEPS)
-        steps: Any = [taken[:wanted].clone().set("playing", on[:wanted]) for taken, on in played]
-        steps = torch.stack(steps, 1)
-        for episode in steps.unbind(0):
-            found.append(episode[episode["playing"]])
+        steps, lengths = [], torch.zeros((), dtype=torch.long)
+        for taken, playing in islice(stage.steps(player, wanted), MOST_STEPS):
+            lengths = lengths + playing[:wanted]
+            # An episode is not shown, and need not be kept, once those before it are enough.
+            shown = sum(map(len, found)) + lengths.cumsum(0) - lengths < enough
+            steps.append(taken[: int(shown.sum())].clone())
+        for at, length in enumerate(lengths.tolist()):
+            found.append(TensorDict.stack([step[at] for step in steps[:length]]))
             if sum(map(len, found)) >= enough:
                 return found
     return found
