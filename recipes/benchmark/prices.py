@@ -43,16 +43,16 @@ def prices(args):
     for settings, run in zip(SETTINGS, tried, strict=True):
         row(", ".join(f"{name}={value}" for name, value in settings.items()), *_cells(run))
 
-    if "ours" in args.stages:  # compiles
+    names = [f"ours-frames{args.frames}-seed{seed}" for seed in range(args.seeds)]
+    if "ours" in args.stages and not all(kept(name, False, None) for name in names):  # compiles
         called("processes.rate", learner="ours.trainer", frames=args.frames, **MAINTENANCE)
-    for seed in range(args.seeds):
+    for seed, name in enumerate(names):
         theirs = [None] * len(PRICES)
         if all(tried):
             chosen = tried.index(min(tried, key=_rank))
             theirs = [peer("peer", chosen, price, seed) for price in PRICES]
         terms = {"prices": PRICES, "episodes": EPISODES, "frames": args.frames, "seed": seed}
         terms |= MAINTENANCE
-        name = f"ours-frames{args.frames}-seed{seed}"
         _compare(seed, best, kept(name, "ours" in args.stages, "ours.maintenance", **terms), theirs)
 
 
