@@ -313,6 +313,13 @@ class Config(BaseModel):
         )
 
 
+def unused_by(setup: str) -> set[str]:
+    """The settings that change nothing in a run of `setup`."""
+    unused = {*PAYMENTS, "free_frames"} if setup in BASELINES else set()
+    unused |= {"budget"} if setup in ("standard", "complete") else set()
+    return unused | ({"inquiry_rate"} if setup in SETUPS and setup != "random" else set())
+
+
 def env_name(env: Any) -> str:
     """How a run's folder names its environment: as it is imported, or else `<Label>`."""
     if isinstance(env, str):

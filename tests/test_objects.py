@@ -25,7 +25,7 @@ def coin(config, env, rate):
 
 def test_a_run_on_a_factory_needs_it_again_and_says_so(tiny, tmp_path):
     setup = partial(coin, rate=0.25)
-    assert imrl.train(**tiny, setup=setup, out=tmp_path).config.setup_name == "coin"
+    assert imrl.train(**tiny, setup=setup, out=tmp_path).config.setup_name == "coin-rate-0.25"
     for attempt in (imrl.load, lambda folder, **more: imrl.train(resume=folder, **more)):
         with pytest.raises(ImrlError, match="setup="):
             attempt(tmp_path, allow_import=True)

@@ -15,6 +15,7 @@ import imrl
 from imrl.cli import main
 from imrl.studies.runs import _smoothed
 from imrl.studies.statistics import difference, estimate
+from imrl.training.folder import RunFolder
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 
@@ -308,6 +309,55 @@ def test_an_extended_run_is_not_pooled_with_one_that_was_long_from_the_start(tin
         del settings["free_frames"]
         path.write_text(json.dumps(settings))
     assert seeds(tmp_path) == expected
+
+
+def test_a_run_extended_before_its_anneal_is_not_pooled_with_one_that_had_finished(tiny, tmp_path):
+    for seed, trained in enumerate([512, 256]):
+        config = imrl.Config(**tiny | {"frames": 512}, seed=seed)
+        (folder := RunFolder(tmp_path / str(seed))).path.mkdir()
+        folder.write_config(config, None)
+        folder.go_on(config.extended(1024), trained)
+    assert imrl.report(tmp_path).table["planned"].tolist() == [1, 1]
+
+
+def write_own_run(folder, seed=0, **settings):
+    own = imrl.Config(frames=200, free_frames=80, **settings).model_dump(exclude={"seed", "out"})
+    return write_run(folder, own.pop("setup"), seed, 1.0, **own, format_version=2)
+
+
+def test_a_setting_that_a_setup_has_no_use_for_does_not_split_its_seeds(tmp_path):
+    for seed, price in enumerate([None, 0.1]):
+        for setup in ("standard", "immarl"):
+            write_own_run(tmp_path, seed, setup=setup, fixed_price=price)
+    assert seeds(tmp_path) == {"standard": 2, "immarl": 1, "immarl fixed_price=0.1": 1}
+
+
+@pytest.mark.parametrize("price", [0.3, {"swab": 1, "scan": 20}])
+def test_curves_that_kept_no_budget_are_not_scored_as_if_they_had(price, tmp_path):
+    write_own_run(tmp_path, setup="random", budget=0.1)
+    folder = write_own_run(tmp_path, budget=0.1)
+    (folder / "summary.json").write_text(json.dumps({"return": 0.2, "price": price}))
+    with (folder / "metrics.jsonl").open("a") as rows:
+        print(json.dumps({"frames": 200, "eval/return": 0.2, "eval/price": price}), file=rows)
+    report = imrl.report(tmp_path, threshold=0.1)
+    speeds = report.table[["area", "frames_to_threshold"]].to_numpy()
+    assert speeds[0].tolist() == [0.75, 100] and np.isnan(speeds[1]).all()
+    assert "its own price" in report.markdown and not imrl.report(tmp_path, curves="eval").missing
+
+
+def test_the_summary_says_where_a_short_run_cuts_the_area(tmp_path):
+    write_run(tmp_path, "long", 0, 1, [None, None, 0.5, 1, 1])
+    write_run(tmp_path, "short", 0, 1, [0, 0, 0, 1])
+    assert "Area covers frames 200 to 400" in imrl.report(tmp_path).markdown
+    write_run(tmp_path, "trial", 0, 1, [0])
+    assert "no area: a run ends at frame 100" in imrl.report(tmp_path).markdown
+
+
+def test_runs_inside_a_runs_folder_are_read_but_not_its_earlier_copies(tmp_path):
+    outer = write_run(tmp_path, "outer", 0, 1)
+    shutil.copytree(outer, outer / "finished-100")
+    write_run(outer, "inner", 0, 1)
+    assert seeds(tmp_path) == {"inner": 1, "outer": 1} and not imrl.report(tmp_path).missing
 
 
 def test_a_setting_that_follows_from_a_budget_is_not_named(tmp_path):

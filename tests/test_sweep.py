@@ -44,10 +44,17 @@ def test_a_baseline_runs_once_for_all_the_prices_that_it_would_not_pay(tmp_path)
     ]
 
 
+def test_only_setups_that_may_ask_at_a_rate_run_at_each(tmp_path):
+    axes = {"inquiry_rate": [0.1, 0.2], "setups": ["immarl", "random", "own=a:b"], "out": tmp_path}
+    assert [each.setup_name for each in plan(axes)] == ["immarl", "random", "random", "own", "own"]
+
+
 def test_a_study_at_one_price_can_take_another(tmp_path):
-    for prices in ([1], [1, 2]):
-        lay_out(plan({"setups": "standard", "fixed_price": prices, "out": tmp_path}))
+    for seeds, prices in enumerate(([1], [1, 2]), start=1):
+        axes = {"setups": "standard", "fixed_price": prices, "seeds": seeds}
+        lay_out(plan(axes | {"out": tmp_path}))
     assert [each.name for each in tmp_path.glob("*/*")] == ["standard"]
+    assert imrl.report(tmp_path).table["planned"].tolist() == [2]
 
 
 def test_a_summary_with_no_number_of_frames_is_damaged(tmp_path):
@@ -63,7 +70,7 @@ def test_one_number_of_any_type_is_a_count_of_seeds(count, tmp_path):
 
 
 def test_a_schedule_must_be_asked_for_as_it_was_at_any_length(study):
-    given = {"setups": "standard", "anneal_start": 10, "free_frames": 0}
+    given = {"setups": "immarl", "anneal_start": 10, "free_frames": 0}
     (folder,) = [RunFolder(each.out) for each in plan(study | given)]
     lay_out(plan(study | given))
     for left_out in ("anneal_start", "free_frames"):

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from imrl.config import BASELINES, DEFAULTS, MOVABLE, PAYMENTS, SETUPS, Config, whole
+from imrl.config import DEFAULTS, MOVABLE, SETUPS, Config, unused_by, whole
 from imrl.errors import ImrlError, suggestion
 from imrl.training import format_1
 from imrl.training.folder import RunFolder, safe_name, whole_batches
@@ -61,9 +61,8 @@ def plan(settings: dict[str, Any]) -> list[Config]:
     configs: dict[Path, Config] = {}
     for values in product(*(axes[name] for name in names)):
         chosen = dict(zip(names, values, strict=True))
-        # A baseline runs once for all the values of a setting that it has no use for.
-        unused = {*PAYMENTS} & {*varied} if chosen["setup"] in BASELINES else set()
-        unused |= {"budget"} & {*chosen} if chosen["setup"] in ("standard", "complete") else set()
+        # A setup runs once for all the values of a setting that it has no use for.
+        unused = unused_by(chosen["setup"]) & chosen.keys()
         if any(chosen.pop(name) != axes[name][0] for name in unused):
             continue
         config = Config(**fixed | chosen)
@@ -125,7 +124,7 @@ def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
     held = dict(stored.extended(max(stored.frames, wanted.frames)))
     asked = dict(wanted) | wanted.schedules
     free = {"out", "frames", "wandb_group", *MOVABLE, *unchanged, *unplaced}  # a study may move
-    free |= {*PAYMENTS} if wanted.setup in BASELINES else set()
+    free |= unused_by(wanted.setup)
     if old := folder.notes().get("format_1"):  # it was laid out with that format's defaults
         held |= {name: old.get(name, value) for name, value in format_1.defaults().items()}
         asked = format_1.defaults(wanted.preset) | wanted.model_dump(exclude_unset=True)

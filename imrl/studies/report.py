@@ -20,6 +20,10 @@ from imrl.training.console import number
 
 MOST_LISTED = 50  # missing runs in the summary
 _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"  # the start of a name that a spreadsheet would run
+_REPRICED = (
+    "A price keeps a budget only in a run's last evaluation. Such a run's curves are at its own "
+    "price, so it has no area and no frames."
+)
 
 
 @dataclass(repr=False)
@@ -70,6 +74,7 @@ def report(
         raise ImrlError(" ".join([f"found no readable run under {places}.", *missing[:3]]))
     records, repeats, notes = tell_apart(records)
     groups, missing = group(records), missing + repeats
+    notes += [_REPRICED] * any(run.repriced for run in records)
     setups = [setup for _, setup in groups]
     if (versus := versus or setups[0]) not in setups:
         raise ImrlError(f"no run has the setup {versus!r}.{suggestion(versus, setups)}")
@@ -91,7 +96,7 @@ def _markdown(
         *map(_escape, notes),
     ]
     for env, setups in table.groupby("env", sort=False):
-        lines += ["", f"## {_escape(str(env))}", ""]
+        lines += ["", f"## {_escape(str(env))}", "", *_span(setups.iloc[0])]
         lines += [
             "| Setup | Seeds | Return | Net return | Gain | Area gain "
             f"| {frames_label(setups['threshold'].iloc[0])} | EQ | Paid | VoI |"
@@ -114,6 +119,16 @@ def _markdown(
         lines += [f"- {_escape(line)}" for line in missing[:MOST_LISTED]]
         lines += [f"- and {len(missing) - MOST_LISTED} more"] * (len(missing) > MOST_LISTED)
     return "\n".join(lines) + "\n"
+
+
+def _span(row: pd.Series) -> list[str]:
+    """One short run cuts every setup's area, so the reader is told where."""
+    start, end = row["area_from"], row["area_to"]
+    if end == math.inf:
+        return []
+    if end <= start:
+        return [f"There is no area: a run ends at frame {end:,.0f}, before all have a return.", ""]
+    return [f"Area covers frames {start:,.0f} to {end:,.0f}, where the shortest run ends.", ""]
 
 
 def _cell(row: dict[Any, Any], name: str) -> str:

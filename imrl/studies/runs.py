@@ -17,6 +17,7 @@ FINALS = ("return", "net_return", "paid", "inquiries", "eq", "voi", "voi_defined
 CURVES = ("return", "voi", "eq", "price")
 FRONTIER = ("price", "return", "net_return", "eq")
 WINDOW = 100  # episodes, as in the paper
+OF_A_RUN = ("finished-", "wandb")  # how the names of its own folders begin
 
 Columns = dict[str, np.ndarray]
 
@@ -34,6 +35,7 @@ class Record:
     final: dict[str, float] | None
     curves: Columns
     frontier: Columns
+    repriced: bool  # its result is at the price that keeps a budget, and its curves are not
     family: str = ""  # the setup's name, without the values of settings that only move EQ
 
     @property
@@ -75,7 +77,8 @@ def _run_folders(root: Path, seen: set[Path], missing: list[str]) -> Iterator[Pa
 
     for folder, children, files in os.walk(root.expanduser(), onerror=unreadable, followlinks=True):
         real, is_run = Path(folder).resolve(), "config.json" in files
-        children[:] = [] if is_run or real in seen else sorted(children)
+        others = (each for each in children if not (is_run and each.startswith(OF_A_RUN)))
+        children[:] = [] if real in seen else sorted(others)
         if is_run and real not in seen:
             yield Path(folder)
         seen.add(real)
@@ -96,6 +99,9 @@ def _read(folder: RunFolder, rows: str, missing: list[str]) -> Record:
             raise ImrlError(f"config.json needs {name!r}, of the type {kind.__name__}.")
     summary = _summary(folder, settings)
     logged = folder.read_rows()
+    for row in logged:
+        if isinstance(row.get("eval/price"), dict):  # several sensors have no one price
+            del row["eval/price"]
     keys = {"frames": "frames", "episodes": "episodes"} | {at: f"{rows}/{at}" for at in CURVES}
     curves = _columns(logged, keys, "metrics.jsonl")
     if not (np.diff(curves["frames"], prepend=0) >= 0).all():
@@ -108,6 +114,7 @@ def _read(folder: RunFolder, rows: str, missing: list[str]) -> Record:
         counts = _columns(logged, {"counts": "train/episodes"}, "metrics.jsonl")["counts"]
         curves["return"] = _smoothed(counts[: len(curves["frames"])], curves["return"])
     task = read_json(folder.task).get("digest") if folder.task.exists() else None
+    budgeted = "format_version" in settings and settings.get("budget")
     return Record(
         folder.path,
         settings["env"],
@@ -118,6 +125,7 @@ def _read(folder: RunFolder, rows: str, missing: list[str]) -> Record:
         summary and _finals(summary),
         curves,
         _frontier(summary or {}),
+        bool(budgeted and "price" in (summary or ())),
     )
 
 

@@ -101,7 +101,7 @@ def frames_to(record: Record, threshold: float) -> float:
     enough, and the final evaluation speaks for the last row.
     """
     frames, returns = _defined(record, "frames", "return")
-    if not len(frames) or np.isnan(threshold):
+    if not len(frames) or np.isnan(threshold) or record.repriced:
         return np.nan
     for row in range(len(frames) - 1):
         if returns[row : row + 3].min() >= threshold:
@@ -113,7 +113,7 @@ def area(record: Record, start: float, end: float) -> float:
     """The mean return by frames, from `start` to `end`: higher for a run that learns sooner."""
     frames, returns = _defined(record, "frames", "return")
     weights = np.diff(frames.clip(start, max(start, end)), prepend=start)
-    return np.average(returns, weights=weights) if weights.any() else np.nan
+    return np.average(returns, weights=weights) if weights.any() and not record.repriced else np.nan
 
 
 def _if_complete(values: Any) -> np.ndarray:
@@ -229,9 +229,11 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
             }
             | {
                 "return_min": min(final["return"], default=np.nan),
+                "area_from": float(spans[env][0]),
+                "area_to": float(spans[env][1]),
                 "threshold": thresholds[env],
                 "reached": int(np.isfinite(reached).sum()),
             }
-            | {name: float(estimate(final[name])[0]) for name in names[2:]}
+            | {name: float(_mean(final[name], 0)) for name in names[2:]}
         )
     return pd.DataFrame(rows)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from imrl.config import BOOKKEEPING, PAYMENTS, Config
+from imrl.config import BOOKKEEPING, PAYMENTS, Config, unused_by
 from imrl.studies.runs import Record
 from imrl.training import format_1
 
@@ -67,10 +67,11 @@ def _chosen(settings: dict[str, Any]) -> Variant:
     implied = _defaults(settings) | {"preset": "default", "frames": 1_000_000}
     implied |= {"anneal_end": settings.get("frames")}
     implied |= {"anneal_start": end // 2 if isinstance(end, int) else None}
+    idle = _NOT_A_VARIANT | unused_by(settings["setup"] if "format_version" in settings else "")
     return {
         name: _text(value)
         for name, value in _flat(settings)
-        if name not in _NOT_A_VARIANT and (name not in implied or value != implied[name])
+        if name not in idle and (name not in implied or value != implied[name])
     }
 
 

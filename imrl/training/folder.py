@@ -161,7 +161,8 @@ class RunFolder:
                 if file.exists():
                     write_atomically(kept.path / file.name, file.read_bytes())
             kept.drop_rows_after(trained)
-        if trained and config.frames != stored.frames:
+        # Until the learning rate falls, only `free_frames` tells of a run's length.
+        if config.frames != stored.frames and trained > min(stored.anneal[0], config.anneal[0]):
             notes["earlier_frames"] = [*notes.get("earlier_frames", ()), stored.frames]
         self.write_config(config, run_id, **notes)
 

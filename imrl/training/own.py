@@ -1,6 +1,9 @@
 """A user's own policy factory and critic: how a run names them, and asks for them again."""
 
 import re
+from functools import partial
+from itertools import chain
+from numbers import Real
 from typing import Any
 
 from tensordict.nn import TensorDictModuleBase
@@ -18,8 +21,12 @@ def setup_name(factory: Factory) -> str:
     """The setting `setup` for `factory`, as `name=package.module:factory`."""
     named = factory if hasattr(factory, "__qualname__") else getattr(factory, "func", type(factory))
     place = re.sub(r"[^\w.:]", "", f"{named.__module__}:{named.__qualname__}")
-    name = re.split(r"[.:]", place)[-1][:64]
-    return f"{'own' if name in (*SETUPS, 'lambda') else name}={place}"
+    name = re.split(r"[.:]", place)[-1]
+    words = ["own" if name in (*SETUPS, "lambda") else name]
+    if isinstance(factory, partial):  # or a report would average unlike ones as seeds
+        given = [*factory.args, *chain(*sorted(factory.keywords.items()))]
+        words += [str(each) for each in given if isinstance(each, Real | str)]
+    return f"{'-'.join(words).replace('=', '-')[:64]}={place}"
 
 
 def own_critic(
