@@ -28,7 +28,8 @@ class Keys:
     With a `group`, the per-learner keys that are plain strings move under it. Tuples and `state`
     stay as given. `learner` and `explorer` name the entries that hold each side's reward, value
     and advantage. `active`, if the environment writes it, is false for a learner that is not
-    playing this step. Several explorers take one `Keys` each.
+    playing this step. One that leaves early also needs its own `"done"` in the group. Several
+    explorers take one `Keys` each.
 
     >>> Keys(group="agents").price
     ('agents', 'price')

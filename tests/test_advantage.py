@@ -6,6 +6,7 @@ from games import MLP, Guess
 from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torch import nn
+from torchrl.data import MultiStep
 from torchrl.modules import GRUModule
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
@@ -114,6 +115,41 @@ def test_a_learner_is_charged_its_chance_of_inquiring():
     torch.testing.assert_close(batch["learner", "value_target"], targets)
     deviation = (targets - batch["observation"]).std(correction=0)
     torch.testing.assert_close(batch["inquiry_cost"], (0.5 / deviation).expand(3, 1))
+
+
+def test_rewards_that_are_already_summed_over_steps_are_refused():
+    batch = MultiStep(0.5, 2)(three_steps()[None])
+    with pytest.raises(imrl.ImrlError, match="MultiStep"):
+        imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity()))(batch)
+
+
+def two_learners(active, done):
+    """Three steps with rewards of 1 and values of 10. The flags are those of the second learner."""
+    ones, flags = torch.ones(3, 2, 1), torch.tensor([[[1] * 3, active], [[0] * 3, done]])
+    active, done = flags.bool().mT.unsqueeze(-1)
+    after = {"observation": 10 * ones, "reward": ones, "done": done, "terminated": done}
+    steps = {"agents": {"observation": 10 * ones, "active": active}}
+    going_on = dict.fromkeys(["done", "terminated"], ones[:, 0] < 0)
+    return TensorDict(steps | {"next": going_on | {"agents": after}}, [3])
+
+
+@pytest.mark.parametrize("market", [False, True])
+def test_nothing_follows_a_learner_that_ends_before_its_team(market):
+    keys, batch = imrl.Keys("agents"), two_learners([1, 1, 0], [0, 1, 1])
+    critic = imrl.MosaicCritic(nn.Identity(), keys=keys)
+    advantage = imrl.MosaicAdvantage(critic, gamma=0.5, lmbda=1)
+    advantage(imrl.InformationMarket(keys)(batch) if market else batch)
+    assert batch["learner", "value_target"][:2, 1, 0].tolist() == [1.5, 1]
+
+
+def test_the_coin_of_a_learner_that_sits_out_a_step_costs_nothing():
+    keys, batch = imrl.Keys("agents"), two_learners([1, 0, 1], [0, 0, 0])
+    ones = torch.ones(3, 2, 1)
+    batch[keys.price], batch[keys.inquiry] = 4 * ones, 0 * ones
+    batch["agents", "inquiry_log_prob"] = (ones / 2).log()
+    advantage = imrl.MosaicAdvantage(imrl.MosaicCritic(nn.Identity(), keys=keys), gamma=0)
+    advantage(imrl.InformationMarket(keys)(batch))
+    assert batch["learner", "value_target"][:, 1, 0].tolist() == [-1, 0, -1]
 
 
 def test_each_learner_is_normalised_alone():

@@ -123,6 +123,8 @@ class MosaicAdvantage(GAE):
     def forward(self, tensordict: TensorDictBase, **_: Any) -> TensorDictBase:
         if not tensordict.ndim:
             raise ImrlError("the advantage needs a batch whose last dimension is time.")
+        if "steps_to_next_obs" in tensordict:
+            raise ImrlError("the advantage sums rewards itself. Drop MultiStep, and set lmbda.")
         require_charged(tensordict, self.sets)
         keys, ends = self.sets[0], self._ends(tensordict)
         now, after = self._valued(tensordict, ends)
@@ -161,7 +163,7 @@ class MosaicAdvantage(GAE):
         for each in bought:
             cost = cost_of(batch, each)  # a gate of the user's own may write truth values
             luck = batch.get(each.inquiry).to(cost.dtype) - chance_of(batch, each).to(cost.dtype)
-            reward = reward + (luck * cost).where(luck != 0, 0)
+            reward = reward + (luck * cost).where((luck != 0) & batch.get(each.active, True), 0)
         return reward, bought
 
     def _lambda(self, batch: TensorDictBase, reward: Tensor) -> Tensor:
@@ -185,8 +187,9 @@ class MosaicAdvantage(GAE):
             cut[..., :-1, 0] |= draw[..., -1].reshape(*batch.shape, -1)[..., 1:, 0] == 0
         if keys.group is None:
             return [(cut, terminated)]
-        own = after.get((keys.learner, "terminated"), terminated).reshape(*batch.shape, -1, 1)
-        early = after.get((keys.learner, "done"), False)
+        flags = keys.learner if (keys.learner, "done") in after else keys.group  # with no market
+        own = terminated.reshape(*batch.shape, -1, 1) | after.get((flags, "terminated"), False)
+        early = after.get((flags, "done"), False)
         return [(cut, terminated), (cut.unsqueeze(-2) | early, own)]
 
     def _valued(
