@@ -15,6 +15,7 @@ import imrl
 from imrl import ImrlError, tasks
 from imrl.modules.base import find
 from imrl.training.folder import RunFolder
+from imrl.training.own import setup_name
 
 pytestmark = pytest.mark.usefixtures("brisk")
 
@@ -31,6 +32,11 @@ def test_a_run_on_a_factory_needs_it_again_and_says_so(tiny, tmp_path):
             attempt(tmp_path, allow_import=True)
         (gate,) = find(attempt(tmp_path, setup=setup).policy, imrl.RandomGate)
         assert gate.rate == 0.25
+
+
+def test_partials_that_differ_only_late_have_names_of_their_own():
+    setups = {setup_name(partial(coin, note="a long one " * 9, rate=rate)) for rate in (0.1, 0.9)}
+    assert len({imrl.Config(setup=each).setup_name for each in setups}) == 2
 
 
 def test_a_factory_at_the_top_of_a_module_is_also_found_by_name(tiny, tmp_path):

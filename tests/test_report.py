@@ -13,6 +13,7 @@ import pytest
 
 import imrl
 from imrl.cli import main
+from imrl.studies.plan import lay_out, plan
 from imrl.studies.runs import _smoothed
 from imrl.studies.statistics import difference, estimate
 from imrl.training.folder import RunFolder
@@ -311,12 +312,18 @@ def test_an_extended_run_is_not_pooled_with_one_that_was_long_from_the_start(tin
     assert seeds(tmp_path) == expected
 
 
-def test_a_run_extended_before_its_anneal_is_not_pooled_with_one_that_had_finished(tiny, tmp_path):
-    for seed, trained in enumerate([512, 256]):
-        config = imrl.Config(**tiny | {"frames": 512}, seed=seed)
-        (folder := RunFolder(tmp_path / str(seed))).path.mkdir()
-        folder.write_config(config, None)
-        folder.go_on(config.extended(1024), trained)
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [((500, 500), (500, 100)), ((1000, 100), (9000, 100))],
+    ids=["one had annealed", "one had more free episodes"],
+)
+def test_runs_that_had_other_schedules_before_a_new_length_are_not_pooled(first, second, tmp_path):
+    for seed, (frames, trained) in enumerate([first, second]):
+        config, folder = imrl.Config(frames=frames, seed=seed), RunFolder(tmp_path / str(seed))
+        folder.write_config(config)
+        folder.go_on(
+            config.extended(1000) if frames < 1000 else config.replace(frames=1000), trained
+        )
     assert imrl.report(tmp_path).table["planned"].tolist() == [1, 1]
 
 
@@ -332,6 +339,11 @@ def test_a_setting_that_a_setup_has_no_use_for_does_not_split_its_seeds(tmp_path
     assert seeds(tmp_path) == {"standard": 2, "immarl": 1, "immarl fixed_price=0.1": 1}
 
 
+def test_a_price_that_a_whole_sweep_shares_is_in_no_name(tmp_path):
+    lay_out(plan({"setups": ["random", "immarl"], "fixed_price": 0.1, "out": tmp_path}))
+    assert list(seeds(tmp_path)) == ["random", "immarl"]
+
+
 @pytest.mark.parametrize("price", [0.3, {"swab": 1, "scan": 20}])
 def test_curves_that_kept_no_budget_are_not_scored_as_if_they_had(price, tmp_path):
     write_own_run(tmp_path, setup="random", budget=0.1)
@@ -340,8 +352,8 @@ def test_curves_that_kept_no_budget_are_not_scored_as_if_they_had(price, tmp_pat
     with (folder / "metrics.jsonl").open("a") as rows:
         print(json.dumps({"frames": 200, "eval/return": 0.2, "eval/price": price}), file=rows)
     report = imrl.report(tmp_path, threshold=0.1)
-    speeds = report.table[["area", "frames_to_threshold"]].to_numpy()
-    assert speeds[0].tolist() == [0.75, 100] and np.isnan(speeds[1]).all()
+    speeds = report.table[["area", "frames_to_threshold", "reached"]].to_numpy()
+    assert speeds[0].tolist() == [0.75, 100, 1] and np.isnan(speeds[1]).all()
     assert "its own price" in report.markdown and not imrl.report(tmp_path, curves="eval").missing
 
 

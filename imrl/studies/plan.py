@@ -62,7 +62,7 @@ def plan(settings: dict[str, Any]) -> list[Config]:
     for values in product(*(axes[name] for name in names)):
         chosen = dict(zip(names, values, strict=True))
         # A setup runs once for all the values of a setting that it has no use for.
-        unused = unused_by(chosen["setup"]) & chosen.keys()
+        unused = unused_by(chosen["setup"]) & {*varied, "budget"} & chosen.keys()
         if any(chosen.pop(name) != axes[name][0] for name in unused):
             continue
         config = Config(**fixed | chosen)

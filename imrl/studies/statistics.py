@@ -210,6 +210,7 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
     rows = []
     for (env, setup), final in finals.items():
         reached = np.array([frames_to(run, thresholds[env]) for run in done[env, setup]])
+        repriced = any(run.repriced for run in done[env, setup])
         other = finals.get((env, versus)) if setup != versus else None
         estimates = {
             "return": estimate(final["return"]),
@@ -232,7 +233,7 @@ def tabulate(groups: Groups, threshold: float | None, versus: str) -> pd.DataFra
                 "area_from": float(spans[env][0]),
                 "area_to": float(spans[env][1]),
                 "threshold": thresholds[env],
-                "reached": int(np.isfinite(reached).sum()),
+                "reached": np.nan if repriced else int(np.isfinite(reached).sum()),
             }
             | {name: float(_mean(final[name], 0)) for name in names[2:]}
         )

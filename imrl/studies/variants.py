@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any
 
 from imrl.config import BOOKKEEPING, PAYMENTS, Config, unused_by
@@ -34,6 +34,7 @@ def tell_apart(records: list[Record]) -> tuple[list[Record], list[str], list[str
     for runs in _by(records, lambda run: (run.env, None if run.ours else run.setup)):
         variants = [_chosen(run.settings) for run in runs]
         if runs[0].ours:
+            variants = _without_unused(runs, variants)
             _add_origins(runs, variants)
         elif labels := _labels(runs, variants):
             variants = [_without(variant, labels) for variant in variants]
@@ -67,11 +68,10 @@ def _chosen(settings: dict[str, Any]) -> Variant:
     implied = _defaults(settings) | {"preset": "default", "frames": 1_000_000}
     implied |= {"anneal_end": settings.get("frames")}
     implied |= {"anneal_start": end // 2 if isinstance(end, int) else None}
-    idle = _NOT_A_VARIANT | unused_by(settings["setup"] if "format_version" in settings else "")
     return {
         name: _text(value)
         for name, value in _flat(settings)
-        if name not in idle and (name not in implied or value != implied[name])
+        if name not in _NOT_A_VARIANT and (name not in implied or value != implied[name])
     }
 
 
@@ -99,6 +99,15 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(_text, value))
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _without_unused(runs: list[Record], variants: list[Variant]) -> list[Variant]:
+    """Less what each setup never reads, which would split its seeds unless all runs share it."""
+    shared = dict(set.intersection(*({*variant.items()} for variant in variants)))
+    return [
+        _without(variant, unused_by(run.setup) - shared.keys())
+        for run, variant in zip(runs, variants, strict=True)
+    ]
 
 
 def _add_origins(runs: list[Record], variants: list[Variant]) -> None:
@@ -145,7 +154,7 @@ def _labels(runs: list[Record], variants: list[Variant]) -> list[str]:
     ]
 
 
-def _without(variant: Variant, names: list[str]) -> Variant:
+def _without(variant: Variant, names: Container[str]) -> Variant:
     return {name: value for name, value in variant.items() if name not in names}
 
 

@@ -161,8 +161,9 @@ class RunFolder:
                 if file.exists():
                     write_atomically(kept.path / file.name, file.read_bytes())
             kept.drop_rows_after(trained)
-        # Until the learning rate falls, only `free_frames` tells of a run's length.
-        if config.frames != stored.frames and trained > min(stored.anneal[0], config.anneal[0]):
+        # A report must know if the frames so far had other schedules than `config` states.
+        alike = min(stored.anneal[0], config.anneal[0]) if config.free_end == stored.free_end else 0
+        if config.frames != stored.frames and trained > alike:
             notes["earlier_frames"] = [*notes.get("earlier_frames", ()), stored.frames]
         self.write_config(config, run_id, **notes)
 

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import chain
 from numbers import Real
 from typing import Any
+from zlib import crc32
 
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
@@ -26,7 +27,10 @@ def setup_name(factory: Factory) -> str:
     if isinstance(factory, partial):  # or a report would average unlike ones as seeds
         given = [*factory.args, *chain(*sorted(factory.keywords.items()))]
         words += [str(each) for each in given if isinstance(each, Real | str)]
-    return f"{'-'.join(words).replace('=', '-')[:64]}={place}"
+    name = "-".join(words).replace("=", "-")
+    if len(name) > 64:
+        name = f"{name[:55]}-{crc32(name.encode()):08x}"
+    return f"{name}={place}"
 
 
 def own_critic(
