@@ -240,7 +240,7 @@ def test_what_a_stopped_linker_left_is_built_anew(tmp_path, monkeypatch):
     for name, content in files.items():
         (library := tmp_path / "ab" / f"{name}.so").write_bytes(content)
         os.utime(library, None if name == "under way" else (0, 0))
-    compiling.has_compiler()
+    compiling.why_no_compiler()
     assert {each.stem for each in tmp_path.glob("ab/*.so")} == {"whole", "under way"}
 
 
@@ -269,4 +269,22 @@ t.Trainer(imrl.Config(compile=True), env)
         [sys.executable, "-c", program], env=environ, cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "False\n" * 2
+    assert done.stderr.count("Training is not compiled") == 2
     assert "ImrlError: compiling needs a C++ compiler" in done.stderr
+
+
+def test_a_compiler_that_lacks_openssl_does_not_count(tmp_path):
+    for tool in ("g++", "as", "ld"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    program = "from imrl.compiling import why_no_compiler; print(why_no_compiler())"
+    environ = os.environ | {"PATH": str(tmp_path)}
+    assert b"'openssl'" in subprocess.check_output([sys.executable, "-c", program], env=environ)
+
+
+def test_a_step_compiles_with_inductors_caches_turned_off():
+    given = TensorDict(x=torch.zeros(1))
+    step = compiling.Compiled(lambda step: {"y": step["x"] + 1}, list).on(
+        given, dict(given.items())
+    )
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert step()["y"].item() == 1

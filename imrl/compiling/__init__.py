@@ -6,6 +6,6 @@ is fixed at the first call.
 """
 
 from imrl.compiling.graphs import Compile, Compiled
-from imrl.compiling.toolchain import has_compiler
+from imrl.compiling.toolchain import why_no_compiler
 
-__all__ = ["Compile", "Compiled", "has_compiler"]
+__all__ = ["Compile", "Compiled", "why_no_compiler"]

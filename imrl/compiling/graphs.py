@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from imrl.compiling.scans import Scans, lifted_scans
 from imrl.compiling.scripted import scripted
-from imrl.compiling.toolchain import building, has_compiler
+from imrl.compiling.toolchain import building, why_no_compiler
 from imrl.errors import ImrlError
 from imrl.seeding import forked_rngs
 
@@ -46,10 +46,10 @@ class Compiled:
         keys: Iterable[NestedKey] = (),
     ) -> None:
         self.native = how != "trace"
-        if self.native and not has_compiler():
+        if self.native and (cause := why_no_compiler()):
             raise ImrlError(
-                "compiling needs a C++ compiler, OpenMP and Python's headers. Install them, name "
-                "the compiler in CXX, or leave compile at its default."
+                "compiling needs a C++ compiler, OpenMP, Python's headers, the openssl program and "
+                f"paths with no spaces. See to that, or leave compile at its default: {cause}"
             )
         self.step, self.state, self.keys = step, state, sorted(keys, key=str)
         self.graphs: dict[Any, _Graph] = {}

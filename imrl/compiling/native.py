@@ -45,7 +45,7 @@ def native(traced: fx.GraphModule, examples: list[Any]) -> Any:
         options={"config_patches": patches},
         donate_graph_module=True,
     )
-    if not on_cpu:
+    if not (on_cpu and PyCodeCache.modules):  # which is empty if the caches are turned off
         return lambda inputs: compiled(*inputs)
     return with_lasting_scratch(PyCodeCache.modules[-1])  # which has just been loaded
 

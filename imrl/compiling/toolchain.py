@@ -12,16 +12,21 @@ from imrl.errors import ImrlError
 LINKING = 3  # seconds, within which another process may still be writing a library
 
 
-def has_compiler() -> bool:
-    """Whether Inductor can build C++ here. It keeps the trial's result with its graphs."""
+def why_no_compiler() -> str | None:
+    """What stops Inductor from building a kernel here. It keeps the trial with its graphs."""
     from torch._inductor import codecache, exc
 
+    kernel = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel(float*) {}'
     try:
         _drop_unfinished_libraries()
-        codecache.CppCodeCache.load("#include <omp.h>\n#include <Python.h>\n")
-    except (exc.InvalidCxxCompiler, exc.CppCompileError, OSError):
-        return False
-    return True
+        codecache.CppPythonBindingsCodeCache.load_pybinding(["float*"], kernel)
+    except (exc.InvalidCxxCompiler, exc.CppCompileError, OSError, ImportError) as error:
+        return _last_lines(error)
+    return None
+
+
+def _last_lines(error: BaseException) -> str:
+    return " ".join(str(error).strip().splitlines()[-3:])
 
 
 def _drop_unfinished_libraries() -> None:
@@ -40,8 +45,7 @@ def building() -> Iterator[None]:
     try:
         yield
     except exc.InductorError as error:
-        cause = " ".join(str(error.inner_exception).strip().splitlines()[-3:])
         raise ImrlError(
             f"compiling failed in {cache_dir()}. Give TORCHINDUCTOR_CACHE_DIR an empty folder "
-            f"that has room, or turn compile off: {cause}"
+            f"that has room, or turn compile off: {_last_lines(error.inner_exception)}"
         ) from error

@@ -1,12 +1,13 @@
 """Everything that changes while a run trains, and one batch of that training."""
 
+import logging
 import time
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 
-from imrl.compiling import Compile, has_compiler
+from imrl.compiling import Compile, why_no_compiler
 from imrl.config import Config
 from imrl.envs import TaskEnv
 from imrl.modules import advance_schedules, execution_mode
@@ -26,7 +27,11 @@ def _soonest(config: Config) -> Compile:
     if config.frames < TRACE_FROM or config.device != "cpu":
         return False
     longer = max(1, config.steps / 16) ** 2 if config.recurrent else 1
-    return (config.frames >= longer * COMPILE_FROM and has_compiler()) or "trace"
+    if config.frames < longer * COMPILE_FROM:
+        return "trace"
+    if cause := why_no_compiler():
+        logging.getLogger("imrl").warning("Training is not compiled, so it is slower: %s", cause)
+    return "trace" if cause else True
 
 
 class Trainer:
