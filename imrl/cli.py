@@ -78,7 +78,7 @@ def _eval(
     means = (imrl.audit if audit else imrl.evaluate)(run, **options)
     if frontier:
         shared = {name: options[name] for name in options.keys() & {"episodes", "seed", "greedy"}}
-        means["frontier"] = imrl.frontier(run, **shared)
+        means["frontier"] = means.get("demand") or imrl.frontier(run, **shared)
     if as_json:
         print(json.dumps(means))
     else:

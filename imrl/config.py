@@ -59,7 +59,7 @@ class Config(BaseModel):
     """The rule for asking, where immarl learns when to pay. Compare with standard (never), complete
     (always), random (a coin), or your own, as name=package.module:factory."""
     preset: Literal["default", "paper"] = "default"
-    """`paper` is the paper as written, to reproduce it. Settings that you give override it."""
+    """`paper` has the paper's game and networks. Settings that you give override it."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the weights, the sampling and the levels. Compare setups over several."""
     frames: Interval = 1_000_000
@@ -187,7 +187,7 @@ class Config(BaseModel):
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
     """Where the networks run: cpu, cuda or cuda:N. A GPU is for large networks."""
     compile: bool | None = None
-    """Compile training, which is fastest after up to a minute's wait on a new task. By default on
+    """Compile training, which is fastest after a minute or two's wait on a new task. By default on
     a CPU with a C++ compiler, runs of a million frames or more are compiled; with a GRU, which
     takes minutes, of four million or more. Others of 40,000 or more are traced. Your own setup or
     critic is neither."""

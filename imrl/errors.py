@@ -1,5 +1,6 @@
 """The errors that `imrl` raises when it can name the cause."""
 
+import os
 import pkgutil
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -31,3 +32,17 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_lower_case = {each.lower(): each for each in known}
     nearest = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def require_memory(size: float, what: str, advice: str) -> None:
+    """Refuse `what`, which needs `size` bytes, if that is over 6 GB or over `IMRL_MAX_GB`."""
+    try:
+        limit = float(text := os.environ.get("IMRL_MAX_GB", "6"))
+    except ValueError:
+        raise ImrlError(f"IMRL_MAX_GB must be a number, not {text!r}.") from None
+    if size / 1e9 > limit:
+        raise ImrlError(
+            f"{what} need about {size / 1e9:,.1f} GB of memory, and the limit is {limit:g} GB. "
+            f"{advice} If the machine has room, raise the limit with the environment variable "
+            "IMRL_MAX_GB."
+        )

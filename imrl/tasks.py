@@ -16,6 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from imrl.envs import Sensor, Task
 
+NAMES = ("Doors", "Measuring", "Lake", "Maintenance", "Tracking", "diagnosis")
 NEVER = 1e9
 
 
@@ -276,8 +277,9 @@ class Diagnosis(_Solved):
         return self.stake * (action == self.state), True
 
     @classmethod
-    def best(cls, prices: Mapping[str, float]) -> float:
+    def best(cls, prices: float | Mapping[str, float]) -> float:
         """For each stake, the best of a guess, a swab and a scan. A second sensor adds nothing."""
+        prices = prices if isinstance(prices, Mapping) else {"swab": prices, "scan": prices}
         swabbed = cls.swab_accuracy * cls.stakes - prices["swab"]
         return float(np.max([cls.stakes / 2, swabbed, cls.stakes - prices["scan"]], 0).mean())
 

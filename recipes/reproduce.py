@@ -103,10 +103,7 @@ def doors(out):
 
 def sensors(out):
     runs, listed = train(out, "imrl.tasks:diagnosis"), imrl.make_env(tasks.diagnosis, 1).prices
-    blind, dearest = (
-        tasks.Diagnosis.best(dict.fromkeys(listed, tasks.NEVER)),
-        max(listed, key=listed.get),
-    )
+    blind, dearest = tasks.Diagnosis.best(tasks.NEVER), max(listed, key=listed.get)
     header("Prices", "Share of the best gain", *listed)
     for prices in (listed, listed | {dearest: min(listed.values())}):
         means, gain = (

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -80,6 +81,12 @@ def test_a_budget_is_held_and_spent_where_information_is_worth_most(budget, run)
 def test_a_plain_evaluation_keeps_the_runs_budget(run):
     means = imrl.evaluate(imrl.load(run.folder, env=tables), episodes=300)
     assert means == imrl.evaluate(run, budget=0.25, episodes=300) and 0.15 < means["eq"] <= 0.25
+
+
+def test_a_greedy_agent_finds_the_price_that_keeps_the_budget_in_greedy_play(run):
+    misleading = replace(run, summary=run.summary | {"price": 1e-9})
+    assert misleading.agent().price == 1e-9
+    assert imrl.evaluate(run, price=misleading.agent(greedy=True).price, greedy=True)["eq"] <= 0.25
 
 
 def test_a_runs_budget_is_held_on_a_given_environment(run):

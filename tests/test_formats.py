@@ -96,7 +96,8 @@ def test_an_old_run_evaluates_to_its_summary_and_is_left_as_it_is(name, copy, ca
     for figure in ("return", "net_return", "paid", "eq"):
         slack = 0.15 if "return" in figure else 0  # for a mean near 0
         assert now[figure] == pytest.approx(run.summary[figure], rel=0.15, abs=slack)
-    assert imrl.train(resume=folder, allow_import=True).summary == run.summary
+    resumed = imrl.train(resume=folder, allow_import=True)
+    assert (resumed.summary, resumed.budget) == (run.summary, run.budget)
     assert contents(folder) == before and not caplog.records
 
 

@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import gymnasium
 import pytest
@@ -12,6 +13,7 @@ from torchrl.envs import GymWrapper
 
 import imrl
 from imrl import ImrlError
+from imrl.tasks import Diagnosis
 from imrl.training.environments import evaluation_env
 from imrl.training.folder import RunFolder, read_json
 
@@ -61,6 +63,43 @@ def test_a_run_is_evaluated_on_another_task_but_resumes_only_on_its_own(tiny, tm
         imrl.train(resume=tmp_path, env=other, frames=2048)
     assert imrl.evaluate(imrl.load(tmp_path, env=other), episodes=4)["episodes"] == 4
     assert imrl.train(resume=tmp_path, env=cartpole(), frames=1152).frames == 1152
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"sensors": {name: imrl.Sensor(name, 1) for name in ("swab", "scan")}},
+        {"explorers": {name: name for name in ("swab", "scan")}},
+    ],
+)
+def test_sellers_in_another_order_do_not_get_each_others_weights(named, tiny, tmp_path):
+    ((role, sellers),) = named.items()
+    imrl.train(**tiny | {"env": imrl.Task(Diagnosis, **named), "frames": 128}, out=tmp_path)
+    swapped = imrl.Task(Diagnosis, **{role: dict(reversed(sellers.items()))})
+    for opened in (imrl.load, lambda folder, env: imrl.train(resume=folder, env=env, frames=256)):
+        with pytest.raises(ImrlError, match=r"\['swab', 'scan'\], in that order"):
+            opened(tmp_path, env=swapped)
+
+
+def test_only_a_built_in_task_is_imported_without_leave(tiny, tmp_path):
+    imrl.train(**tiny | {"env": imrl.tasks.Doors, "frames": 128}, out=tmp_path)
+    assert imrl.evaluate(tmp_path, episodes=4)["episodes"] == 4
+    config = RunFolder(tmp_path).config
+    config.write_text(config.read_text().replace("tasks:Doors", "tasks:np.seterr"))
+    with pytest.raises(ImrlError, match="--allow-import"):
+        imrl.evaluate(tmp_path)
+
+
+def test_a_run_keeps_its_folder_when_the_working_one_changes(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other").mkdir()
+    run = imrl.train(**tiny, out="run", callback=lambda row: monkeypatch.chdir(tmp_path / "other"))
+    assert imrl.load(tmp_path / "run").summary == run.summary
+    unsold = replace(run, summary=run.summary | {"inquiries": 0})
+    assert unsold.agent().price == RunFolder(tmp_path / "run").read_rows()[-1]["train/price"]
+    (tmp_path / "run").rename(tmp_path / "moved")
+    with pytest.raises(ImrlError, match="Give price="):
+        unsold.agent()
 
 
 def test_a_run_that_a_sweep_laid_out_records_its_task(tiny, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import nullcontext
 from dataclasses import replace
 
 import gymnasium
@@ -401,23 +400,3 @@ def test_a_float64_state_with_a_large_offset_keeps_its_digits():
     clock = shown_as(spaces.Box(0, np.inf, (1,), np.float64), lambda coin: np.array([1.7e9 + coin]))
     run = imrl.train(env=clock, **SHORT | {"frames": 10_240}, setup="complete", keep_message=True)
     assert run.summary["return"] > 2.8
-
-
-@pytest.mark.parametrize(
-    ("rows", "noise", "refused"), [(500, 0, True), (3, 0, False), (500, 1, False)]
-)
-def test_a_long_table_that_each_copy_reads_from_the_top_is_refused(
-    rows, noise, refused, tmp_path, brisk
-):
-    def reset(self, **options):
-        self.row = (getattr(self, "row", -1) + 1) % rows
-        return own_tasks.Plain.reset(self, **options)
-
-    source = own_tasks.variant(
-        reset=reset,
-        draw=lambda self: self.row / rows,
-        pay=lambda self, action: action + noise * self.np_random.random(),
-    )
-    with pytest.raises(ImrlError, match="np_random") if refused else nullcontext():
-        imrl.train(env=source, **TINY, out=tmp_path / "run")
-    assert (tmp_path / "run").exists() != refused

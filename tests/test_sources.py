@@ -3,11 +3,13 @@
 import json
 import random
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 
 import gymnasium
 import numpy as np
 import own_tasks
+import pandas as pd
 import pytest
 import torch
 from gymnasium.envs.registration import EnvSpec
@@ -16,6 +18,7 @@ from gymnasium.utils import EzPickle
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import (
     FilterObservation,
+    FlattenObservation,
     RescaleAction,
     TimeLimit,
     TransformObservation,
@@ -24,7 +27,8 @@ from gymnasium.wrappers import (
 from minigrid import wrappers
 from minigrid.envs import EmptyEnv
 from own_tasks import Coin, Plain, play, variant
-from torchrl.envs import GymWrapper, StepCounter
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase, GymWrapper, StepCounter
 
 import imrl
 from imrl import ImrlError, Sensor, Task, make_env
@@ -213,6 +217,137 @@ def test_environments_with_their_own_generators_differ_and_follow_the_seed(make,
     first, again, other = (play(own() if as_object else own, 24, 4, s)["state"] for s in (0, 0, 1))
     assert len(first.unique(dim=0)) == 4
     assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+@pytest.mark.parametrize(
+    ("batch", "key"),
+    [
+        (lambda make: lambda num_envs: SyncVectorEnv([make] * num_envs), "state"),
+        (lambda make: lambda: GymWrapper(FlattenObservation(make())), "observation"),
+        (
+            lambda make: (
+                lambda num_envs: GymWrapper(
+                    SyncVectorEnv(
+                        [lambda: FlattenObservation(make())] * num_envs, autoreset_mode="SameStep"
+                    )
+                )
+            ),
+            "observation",
+        ),
+    ],
+    ids=["vector", "torchrl", "both"],
+)
+def test_the_seed_reaches_own_generators_inside_a_batch(batch, key):
+    own = variant(
+        __init__=lambda self: setattr(self, "rng", np.random.default_rng(0)),
+        draw=lambda self: self.rng.random(),
+    )
+    task = Task(batch(own), observation="observation", state=key)
+    first, again, other = (make_env(task, 3, seed).reset()["state"] for seed in (0, 0, 1))
+    assert torch.equal(first, again) and len(torch.cat([first, other]).unique(dim=0)) == 6
+
+
+class Walk(EnvBase):
+    """Counts to 3. As TorchRL's own tasks can, it starts from any state that a reset is given."""
+
+    def __init__(self, *batch):
+        super().__init__(batch_size=batch)
+        one = Unbounded((*batch, 1))
+        self.observation_spec = Composite(state=one, observation=one, shape=batch)
+        self.action_spec, self.reward_spec = Categorical(2, batch), one
+
+    def _set_seed(self, seed):
+        pass
+
+    def _reset(self, given=None):
+        zero = self.observation_spec.zero()
+        return zero if given is None else zero.update(given.select("state", strict=False))
+
+    def _step(self, given):
+        state = given["state"] + 1
+        return self.observation_spec.zero().update(
+            {"state": state, "reward": state, "done": state >= 3, "terminated": state >= 3}
+        )
+
+
+@pytest.mark.parametrize("source", [Walk(), Walk(4), Walk(4).append_transform(StepCounter())])
+def test_a_torchrl_task_does_not_begin_an_episode_where_the_last_one_ended(source):
+    assert play(source)["state"][..., 0].tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]] * 4
+
+
+def test_a_state_that_torchrl_would_not_reset_is_refused():
+    env, each = Walk(4), Composite(shape=(4, 2))
+    env.action_spec = Composite(team=each.clone().set("action", Categorical(2, (4, 2))), shape=[4])
+    done = Categorical(2, (4, 2, 1), dtype=torch.bool)
+    env.done_spec = Composite(team=each.clone().set("done", done), shape=[4])
+    with pytest.raises(ImrlError, match="'done' at its root"):
+        make_env(Task(env, group="team"))
+
+
+def test_a_vector_environment_must_say_when_it_resets_and_then_do_as_it_says():
+    envs = SyncVectorEnv([Plain] * 4)
+    envs.metadata = {}
+    with pytest.raises(ImrlError, match="autoreset_mode"):
+        play(envs)
+    envs.metadata = {"autoreset_mode": "SameStep"}
+    with pytest.raises(ImrlError, match="must give final_obs"):
+        play(envs)
+
+
+def test_an_id_whose_vector_form_does_not_say_when_it_resets_is_stepped_singly(register):
+    def silent(num_envs):
+        envs = SyncVectorEnv([Plain] * num_envs)
+        envs.metadata = {}
+        return envs
+
+    with pytest.warns(UserWarning, match="AutoresetMode"):
+        steps = play(register(Plain, vector_entry_point=silent))
+    assert steps["observation"][0, :, 0].tolist() == [0, 1, 2, 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("zero", "mode", "refused"),
+    [
+        (0, "NextStep", True),
+        (0, "SameStep", True),
+        (0, "Disabled", False),
+        (0.0, "NextStep", False),
+    ],
+)
+def test_a_vector_environment_cannot_cut_the_fractions_in_info_unseen(zero, mode, refused):
+    worn = variant(info=lambda self: {"wear": 0.25 * self.t or zero, "unread": {1: 0.5}})
+    task = Task(lambda: SyncVectorEnv([worn] * 4, autoreset_mode=mode), state=("info", "wear"))
+    with pytest.raises(ImrlError, match="give a float") if refused else nullcontext():
+        assert play(task)["state"][0, :4].tolist() == [0, 0.25, 0.5, 0.75]
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        ({"reset": lambda self, seed: Plain.reset(self)[0]}, r"reset must return \(observation, i"),
+        ({"step": lambda self, action: Plain.step(self, action)[1:]}, "step must return"),
+    ],
+)
+def test_the_old_gym_interface_is_named(members, cause):
+    with pytest.raises(ImrlError, match=cause):
+        play(variant(**members))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        np.zeros(2**17),
+        torch.zeros(2**18),
+        [[0.0] for _ in range(9999)],
+        pd.Series(["a long text " * 9] * 2**17, dtype=object),
+    ],
+)
+def test_an_object_whose_copies_would_not_fit_is_refused_at_the_first(table, monkeypatch):
+    monkeypatch.setenv("IMRL_MAX_GB", "0.1")
+    (env := Plain()).table = table
+    with pytest.raises(ImrlError, match=r"of 1 MB each.* a factory"):
+        make_env(env, 128)
+    assert make_env(env, 2).batch_size == (2,)
 
 
 @pytest.mark.parametrize("draw", [np.random.rand, random.random, lambda: torch.rand(()).item()])

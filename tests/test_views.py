@@ -324,3 +324,47 @@ def test_a_vector_info_is_dealt_out_by_its_flags_at_any_depth():
     info = {"a": [1, 2], "_a": [False, True], "inner": inner, "lone": np.array(5)}
     assert rows_of(info, 2) == [{"inner": {"speed": 3}}, {"a": 2, "inner": {"speed": 4}}]
     assert rows_of(info, 2, "a") == [{}, {"a": 2}]
+
+
+def test_a_function_that_changes_its_input_changes_no_other_view():
+    def blanked(seen):
+        seen["state"][:] = 0
+        return seen["state"]
+
+    steps = play(Task(Plain, observation=blanked, sensors={"eye": Sensor("state", 1)}))
+    assert not steps["observation"].any()
+    assert torch.equal(steps["eye_message"], play(Plain)["state"])
+
+
+def test_a_function_gets_info_though_it_has_a_default_for_that():
+    task = Task(variant(info=lambda self: {"t": self.t}), state=lambda x, info=None: info["t"])
+    assert play(task, 4)["state"][0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("mask", [[0, -1e9], [0, 2], [0.5, 0.5]])
+def test_a_mask_of_penalties_indices_or_chances_is_refused(mask):
+    with pytest.raises(ImrlError, match="only 0 and 1"):
+        play(variant(info=lambda self: {"action_mask": np.array(mask)}))
+
+
+def test_an_entry_that_torchrl_cannot_name_matters_only_if_it_is_read():
+    source = variant(observation_space=Dict({**Plain.observation_space, "device": Discrete(2)}))
+    assert play(source)["state"].any()
+    with pytest.raises(ImrlError, match="rename it"):
+        play(Task(source, state="device"))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Task(Plain, observation=[]), "returns zeros"),
+        (lambda: Task(Plain, observation=[0]), "For columns"),
+        (lambda: Task(Plain, sensors={"shape": Sensor("state", 1)}), "another word"),
+        (lambda: Task(Plain, sensors={"blood test": Sensor("state", 1)}), "letters, digits"),
+        (lambda: variant(show=lambda self: {"state": [0.0]}), "must have the parts"),
+        (lambda: variant(show=lambda self: None), "must have the parts"),
+    ],
+)
+def test_a_natural_mistake_gets_its_remedy(make, cause):
+    with pytest.raises(ImrlError, match=cause):
+        play(make())

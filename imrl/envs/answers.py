@@ -1,22 +1,30 @@
-"""Environments that answer in one shared array or dict, which each would overwrite in turn."""
+"""What single environments return, which may be in one array or dict that each overwrites."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from imrl.errors import ImrlError
+
+_PARTS = {"reset": "observation, info", "step": "observation, reward, terminated, truncated, info"}
+
 
 class Answers:
-    """Copies each environment's answer to one kind of call, until it has seen them share none."""
+    """Checks and copies each environment's answer to `method`, until it sees them share none."""
 
-    def __init__(self) -> None:
-        self.apart = False
+    def __init__(self, method: str) -> None:
+        self.method, self.apart = method, False
 
     def kept(self, answers: Iterable[Any], *, all_new: bool = True) -> list[Any]:
         """`answers` must make each call only as it is read."""
         if self.apart:
             return list(answers)
         pairs = [(each, _copied(each)) for each in answers]
+        parts = _PARTS[self.method]
+        for each, _ in pairs:
+            if not isinstance(each, tuple | list) or len(each) != len(parts.split()):
+                raise ImrlError(f"{self.method} must return ({parts}), as Gymnasium's does.")
         if all_new and len(pairs) > 1:
             self.apart = set(_places(pairs[0][0])).isdisjoint(_places(pairs[1][0]))
         return [copy for _, copy in pairs]

@@ -98,7 +98,7 @@ class TaskEnv(EnvBase):
             "prices": self.prices,
             "views": [
                 {"key": _listed(key), "forms": _plain(forms), "learners": list(learners)}
-                for key, (_, forms, learners, _) in views.lenses.items()
+                for key, (_, forms, learners, *_) in views.lenses.items()
             ],
             "joined": {name: _listed(key) for name, key in views.joined.items()},
             "actions": asdict(engine.actions),

@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -16,15 +17,15 @@ from gymnasium.utils import EzPickle
 
 from imrl.envs.actions import actions_of_space
 from imrl.envs.sources import layers
-from imrl.errors import ImrlError
+from imrl.errors import ImrlError, require_memory
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _TABLE = 256  # a longer list or dict holds data, and is slow to look through
 _ADVICE = "Give a factory: a function that makes a new one at each call."
 
 
-def copied(env: Any) -> Any:
-    """A deep copy, less three faults of `deepcopy`.
+def copied(env: Any, among: int = 1) -> Any:
+    """A deep copy, less three faults of `deepcopy`, if there is room for a batch of `among`.
 
     That shares functions, whose variables would go on naming the original. It builds an `EzPickle`
     anew from its arguments, losing any later change. And it repeats each generator's numbers.
@@ -58,7 +59,19 @@ def copied(env: Any) -> Any:
     for each in list(memo.values()):
         if isinstance(each, _GENERATORS):
             reseed(each, random.getrandbits(63))
+    size = sum(map(_bytes, memo.values()))
+    require_memory(
+        2 * among * size,  # an evaluation has a batch of its own
+        f"copies of this environment, of {size / 1e6:,.0f} MB each,",
+        "Give a factory whose environments share their data, as in lambda: MyEnv(table).",
+    )
     return made
+
+
+def _bytes(part: Any) -> int:
+    """The size of a pandas table would count its strings, which copies share."""
+    tabular = hasattr(type(part), "memory_usage")
+    return int(np.sum(part.memory_usage())) if tabular else sys.getsizeof(part)
 
 
 def require_apart(env: gymnasium.Env, *, masked: bool) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from torchrl.data import TensorSpec
 
 from imrl.envs.actions import Actions
+from imrl.envs.copying import own_generators, reseed
 from imrl.envs.info import Info
 from imrl.errors import ImrlError
 
@@ -34,6 +35,7 @@ class Engine:
     whole: str | None = None  # the key of the environment's own observation, if more was added
     resets_late = False  # an ended episode stays in view until the step after its restart
     first: Any = None  # the first environment that was made for it
+    generators: list[Any] | None = None
 
     def __init__(self, count: int) -> None:
         self.count, self.rng, self.info = count, np.random.default_rng(), Info(self.infos)
@@ -45,6 +47,17 @@ class Engine:
     def seed(self, seed: int | None) -> None:
         """Make all that follows the next full restart depend on `seed` alone."""
         self.rng = np.random.default_rng(seed)
+
+    def members(self) -> list[Any]:
+        """The single environments of the batch, if they are in this process."""
+        return []
+
+    def reseed_generators(self) -> None:
+        """A seed for `reset` does not reach those that the members hold themselves."""
+        if self.generators is None:
+            self.generators = own_generators(self.members())
+        for generator in self.generators:
+            reseed(generator, int(self.rng.integers(2**63)))
 
     def restart(self, which: Array, *, fresh: bool) -> None:
         """Begin new episodes at the indices `which`. `fresh` marks a full restart."""

@@ -62,7 +62,10 @@ class Form:
         if raw.dtype.kind == "f":
             largest = float(np.abs(raw).max(initial=0))
             if not math.isfinite(largest):
-                raise ImrlError(f"{self.name} holds a number that is not finite.")
+                raise ImrlError(
+                    f"{self.name} holds a number that is not finite. Give a missing reading a code "
+                    "far from the real ones, as in lambda x: x.nan_to_num(9999)."
+                )
             if largest > _LARGEST and self.dtype != "float64":
                 raise ImrlError(f"{self.name} holds a number too large for float32: {largest:g}.")
         made = self._indices(raw) if self.sizes else raw
@@ -70,8 +73,9 @@ class Form:
             made = made[..., None] == np.arange(self.sizes) if self.sizes else made
             made = made.reshape(*each, -1)
         numbers = made.astype(self.dtype, order="C")
-        if numbers.dtype.kind in "iu" and made.dtype != numbers.dtype and (made != numbers).any():
-            raise ImrlError(f"{self.name} must hold integers that fit {self.dtype}: {raw}")
+        if numbers.dtype.kind != "f" and made.dtype != numbers.dtype and (made != numbers).any():
+            wanted = "only 0 and 1" if self.dtype == "bool" else f"integers that fit {self.dtype}"
+            raise ImrlError(f"{self.name} must hold {wanted}: {raw}")
         return torch.from_numpy(numbers)
 
     def _indices(self, raw: np.ndarray) -> np.ndarray:
@@ -91,6 +95,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
     """`value` as an array of numbers, which may share its memory."""
     try:
         array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+        array = np.array(array.tolist()) if array.dtype == object else array  # a table's mixed row
     except ValueError as error:
         raise ImrlError(f"{name} must be one array of a fixed shape: {error}") from error
     if array.dtype.kind not in "biuf":
@@ -133,6 +138,7 @@ def batch_of_one(forms: Forms, value: Any, name: str) -> Any:
         array = as_array(value, forms.name)
         return array.reshape(1, 1) if forms.shape == [1] and not array.ndim else array[None]
     parts = {str(at): each for at, each in enumerate(value)} if isinstance(value, tuple) else value
+    parts = dict(parts.items()) if hasattr(parts, "items") else parts  # as a pandas row has
     if not is_dict(parts) or forms.keys() - parts.keys():
         raise ImrlError(f"{name} must be a dict with the keys {list(forms)}, not {value!r}.")
     return {key: batch_of_one(part, parts[key], f"{name}[{key!r}]") for key, part in forms.items()}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import compress
 from typing import Any
 
@@ -15,10 +16,11 @@ from torchrl.data import Categorical, Composite, MultiCategorical, TensorSpec, U
 
 from imrl.envs.actions import actions_of_space
 from imrl.envs.answers import Answers
-from imrl.envs.copying import own_generators, reseed
 from imrl.envs.engine import Array, Engine, Outcome
 from imrl.envs.forms import as_array
 from imrl.envs.info import rows_of
+from imrl.envs.sources import members_of
+from imrl.envs.task import RESERVED
 from imrl.errors import ImrlError
 
 _SEEDS = 2**31  # a vector environment adds to its seed, and some take only 32 bits
@@ -50,6 +52,8 @@ class _GymnasiumEngine(Engine):
         spec, parts = Composite(), {}
         for name, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             try:
+                if name in RESERVED:
+                    raise ImrlError("TorchRL keeps that name for itself, so rename it.")
                 spec[str(name)], parts[name] = self._readable(part, (*path, str(name)))
             except ImrlError as error:  # it matters only if a view asks for it
                 self.unreadable[str(name)] = str(error)
@@ -70,15 +74,17 @@ class InTurnEngine(_GymnasiumEngine):
         super().__init__(len(envs), first.observation_space, first.action_space)
         if any(each.action_space != first.action_space for each in envs):
             raise ImrlError("the factory's environments must all have the same action space.")
-        self.envs, self.generators = envs, own_generators(envs)
+        self.envs = envs
         self.seen: list[Any] = [None] * self.count
         self.told: list[Any] = [{}] * self.count
-        self.resets, self.steps = Answers(), Answers()
+        self.resets, self.steps = Answers("reset"), Answers("step")
+
+    def members(self) -> list[Any]:
+        return self.envs
 
     def restart(self, which: Array, *, fresh: bool) -> None:
         if fresh:
-            for generator in self.generators:
-                reseed(generator, int(self.rng.integers(2**63)))
+            self.reseed_generators()
         own, seeds = range(self.count)[self.own], self._seeds(len(which), fresh=fresh)
         due = {at: seed for at, seed in zip(which.tolist(), seeds, strict=True) if at in own}
         answers = self.resets.kept(self.envs[at].reset(seed=seed) for at, seed in due.items())
@@ -131,7 +137,12 @@ class VectorEngine(_GymnasiumEngine):
     def __init__(self, envs: VectorEnv) -> None:
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.envs = envs
-        self.mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        if "autoreset_mode" not in envs.metadata:
+            raise ImrlError(
+                "this vector environment does not say when it resets. Set its "
+                "metadata['autoreset_mode'] to the gymnasium.vector.AutoresetMode that it follows."
+            )
+        self.mode = AutoresetMode(envs.metadata["autoreset_mode"])
         self.resets_late = self.mode is AutoresetMode.NEXT_STEP
         self.active, self.ended = np.ones(self.count, np.bool_), np.zeros(self.count, np.bool_)
         self.seen: Any = None
@@ -139,10 +150,15 @@ class VectorEngine(_GymnasiumEngine):
         # The newest `info`, and another that holds for the environments that a mask marks.
         self.told: Any = {}
         self.overruled: tuple[Array, Any] | None = None
+        self.real: dict[tuple[str, ...], bool] = {}  # each entry of `info` that was read
+
+    def members(self) -> list[Any]:
+        return members_of(self.envs)
 
     def restart(self, which: Array, *, fresh: bool) -> None:
         early = not self.ended[which].all()
         if len(which) == self.count and (fresh or early):
+            self.reseed_generators()
             self.seen, self.told = self.envs.reset(seed=int(self.rng.integers(_SEEDS - self.count)))
             self.active[:], self.overruled = True, None
         elif early or self.mode is AutoresetMode.DISABLED:
@@ -168,9 +184,12 @@ class VectorEngine(_GymnasiumEngine):
     def step(self, actions: Array) -> Outcome:
         outcome = self.envs.step(self.actions.decoded(actions))
         self.seen, reward, terminated, truncated, self.told = outcome
+        self._require_steady_types()
         terminated, truncated = np.ravel(terminated) | ~self.active, np.array(truncated).ravel()
         self.ended, self.overruled = terminated | truncated, None
         if self.mode is AutoresetMode.SAME_STEP and self.ended.any():
+            if "final_obs" not in self.told:
+                raise ImrlError("an environment that resets on the same step must give final_obs.")
             self.after_reset, finals = self.seen, self.told["final_obs"]
             rows = enumerate(iterate(self.envs.observation_space, self.seen))
             last = [finals[at] if self.ended[at] else row for at, row in rows]
@@ -190,6 +209,20 @@ class VectorEngine(_GymnasiumEngine):
                 rows[at] = row
         return rows
 
+    def _require_steady_types(self) -> None:
+        """Gymnasium gives an entry of `info` the first environment's type, and cuts the others."""
+        for path in self.info.used:
+            column = reduce(
+                lambda x, name: x.get(name) if isinstance(x, dict) else x, path, self.told
+            )
+            if isinstance(column, np.ndarray):
+                real = column.dtype.kind == "f"
+                if self.real.setdefault(path, real) != real:
+                    raise ImrlError(
+                        f"info[{path[-1]!r}] is an integer at times, and a vector environment then "
+                        "drops the others' fractions. Always give a float, such as 0.0."
+                    )
+
     def flags(self) -> dict[str, Array]:
         return {"active": self.active[:, None]} if self.resets_late else {}
 
@@ -206,7 +239,10 @@ def _number(reward: Any) -> float:
 
 def _stacked(rows: list[Any], space: Any) -> Any:
     if isinstance(space, dict):
-        return {name: _stacked([row[name] for row in rows], part) for name, part in space.items()}
+        try:
+            return {name: _stacked([row[name] for row in rows], x) for name, x in space.items()}
+        except (LookupError, TypeError):
+            raise ImrlError(f"every observation must have the parts {list(space)}.") from None
     if (stack := _fitted(rows, space)) is None:
         odd = next((row for row in rows if _fitted([row], space) is None), rows)
         raise ImrlError(f"the observation {odd!r} does not fit its space, {space}.")

@@ -6,9 +6,7 @@ import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
 from dataclasses import asdict
-from functools import reduce
 from itertools import islice
-from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,11 +100,7 @@ def _played(task: Task) -> _Play:
             for step, (reward, _) in enumerate(islice(random_steps(views), STEPS)):
                 rewards.append(reward)
                 if step % KEPT_EVERY == 0:
-                    views(engine.look())  # to learn which entries of `info` are read
-                    raw = dict(leaves(engine.look(), ("seen",)))
-                    for path in sorted(engine.info.used):
-                        raw["info", *path] = reduce(getitem, path, engine.info)
-                    rows.append({json.dumps(key): np.array(raw[key].numpy()) for key in raw})
+                    rows.append({json.dumps(key): each for key, each in views.raw().items()})
 
         guarded(play)
         limit = time_limit(engine.first)

@@ -25,6 +25,7 @@ from imrl.envs.forked import ForkedEngine
 from imrl.envs.grid.engines import CompiledEngine, MiniGridEngine, mark_codes
 from imrl.envs.grid.tasks import Contents, contents_of, is_bare, is_compiled, is_minigrid
 from imrl.envs.gym import InTurnEngine, VectorEngine
+from imrl.envs.replays import replays
 from imrl.envs.sources import layers, name_of, require_fit, takes_num_envs
 from imrl.envs.task import Task
 from imrl.envs.views import Views, views_of
@@ -102,6 +103,20 @@ def _random_play(task: Task) -> random_play.RandomPlay:
     return task.measured["random_play"]
 
 
+def require_drawn_episodes(env: TaskEnv) -> None:
+    """Refuse a task of which every batch and evaluation would see only a few cases."""
+    task = env.task
+    if "replays" not in task.measured and not env.compiled:  # that engine draws its own levels
+        with trial(task, random_play.ENVS) as views:
+            task.measured["replays"] = guarded(replays, views)
+    if task.measured.get("replays"):
+        raise ImrlError(
+            "each copy of this environment plays the same episodes in the same order, so an "
+            "evaluation would see only the first few. Draw each one in reset, with self.np_random "
+            "after super().reset(seed=seed). On MiniGrid, use Task(..., levels=...)."
+        )
+
+
 def _opened(source: Any, count: int, changes: dict[str, Any]) -> tuple[Task, Views]:
     task, first = _resolved(Task(source), count)
     changes = {name: value for name, value in changes.items() if value is not None}
@@ -165,7 +180,10 @@ def _maker(source: Any, count: int) -> Callable[[], Any]:
     if isinstance(source, str):
         return partial(_built, source)
     if isinstance(source, gymnasium.Env | VectorEnv | EnvBase):
-        return partial(copied, source)
+        is_batch = isinstance(source, VectorEnv) or (
+            isinstance(source, EnvBase) and source.batch_size
+        )
+        return partial(copied, source, 1 if is_batch else count)
     if not callable(source):
         return lambda: source
     return partial(source, num_envs=count) if takes_num_envs(source) else source
@@ -181,7 +199,10 @@ def _registered(task: Task, count: int) -> Any:
         if isinstance(spec.entry_point, str) and spec.entry_point in VECTOR_FORMS:
             return guarded(VECTOR_FORMS[spec.entry_point], spec, count)
         if spec.vector_entry_point:
-            return guarded(gymnasium.make_vec, spec, count, "vector_entry_point")
+            envs = guarded(gymnasium.make_vec, spec, count, "vector_entry_point")
+            if "autoreset_mode" in envs.metadata or spec.entry_point is None:
+                return envs
+            envs.close()
     return guarded(_built, env_id)
 
 

@@ -13,13 +13,11 @@ from torch import Tensor
 from imrl.envs.engine import Array, require_finite
 from imrl.envs.views import Views
 from imrl.nn.standardise import moments
-from imrl.seeding import forked_rngs, seed_all
 
 ENVS, STEPS = 16, 256
 KEPT_EVERY = 5  # steps, so that a sample of large pictures stays small
 # So many environments play on until each has ended an episode, since a reward may come only then.
 PATIENT, MOST_STEPS = 2, 20_000
-LONGEST_CYCLE = 8  # episodes, which is as many as a copy plays in a last evaluation
 
 
 class Scales(NamedTuple):
@@ -37,14 +35,12 @@ class Scales(NamedTuple):
 class RandomPlay(NamedTuple):
     """`views` holds a sample of each view, along its first dimension. `scales` takes a discount.
 
-    `wide` has the keys of the arrays whose variation float32 would blur. If it `replays`,
-    each copy of the task goes through the same long series of episodes, whatever its seed.
+    `wide` has the keys of the arrays whose variation float32 would blur.
     """
 
     views: TensorDictBase
     scales: Callable[[float], Scales]
     wide: set[tuple[str, ...]]
-    replays: bool = False
 
 
 def random_steps(views: Views) -> Iterator[tuple[Array, Array]]:
@@ -66,7 +62,7 @@ def random_steps(views: Views) -> Iterator[tuple[Array, Array]]:
 @torch.no_grad()
 def play(views: Views) -> RandomPlay:
     """Play the engine of `views` at random."""
-    engine, samples, steps, replays = views.engine, [], [], _replays(views)
+    engine, samples, steps = views.engine, [], []
     unfinished = np.arange(engine.count) < PATIENT
     for step, (reward, done) in enumerate(random_steps(views)):
         steps.append((reward.reshape(engine.count, -1), done, ~engine.idle))
@@ -85,35 +81,7 @@ def play(views: Views) -> RandomPlay:
     like = TensorDict(views(engine.look()), [engine.count])
     sample = sample.named_apply(lambda key, each: each.to(like[key].dtype), nested_keys=True)
     rewards, ends, played = map(np.array, zip(*steps[1:], strict=True))
-    return RandomPlay(sample, partial(_scales, rewards, ends, played), wide, replays)
-
-
-def _replays(views: Views) -> bool:
-    """Whether unlike seeds all give one episode, and the same seeds then give others."""
-    engine, starts, rng = views.engine, list[TensorDictBase](), np.random.default_rng(0)
-
-    def shared() -> TensorDictBase | None:
-        seen = TensorDict(views(engine.look()), [engine.count])
-        return seen if engine.count > 1 and (seen == seen[:1].expand_as(seen)).all() else None
-
-    with forked_rngs():
-        for _ in range(LONGEST_CYCLE + 1):
-            seed_all(0)
-            engine.seed(0)
-            engine.restart(np.arange(engine.count), fresh=True)
-            if (seen := shared()) is None or (starts and (seen == starts[0]).all()):
-                return False
-            starts.append(seen)
-        for _ in range(STEPS):  # a curriculum moves the start too, and chance may come later
-            mask = views(engine.look()).get(views.mask)
-            actions = engine.actions.sample(rng, (engine.count, *engine.learners), mask)
-            reward, terminated, truncated = engine.step(actions[:1].repeat(engine.count, 0))
-            ended = terminated | truncated
-            if (reward != reward[0]).any() or ended.any():
-                return bool((reward == reward[0]).all() and ended.all())
-            if shared() is None:
-                return False
-    return True
+    return RandomPlay(sample, partial(_scales, rewards, ends, played), wide)
 
 
 def _is_blurred(sample: Tensor) -> bool:

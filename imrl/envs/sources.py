@@ -36,6 +36,14 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env._env)
 
 
+def members_of(env: Any) -> list[Any]:
+    """The single environments of a batch that steps them in turn."""
+    for layer in layers(env):
+        if isinstance(layer, SyncVectorEnv | SerialEnv):
+            return layer.envs if isinstance(layer, SyncVectorEnv) else layer._envs
+    return []
+
+
 def require_fit(env: Any, mask: str | None) -> None:
     """Refuse an environment that would train, and give a wrong result.
 

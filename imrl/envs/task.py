@@ -12,7 +12,8 @@ from imrl.keys import Keys
 
 View: TypeAlias = NestedKey | list[NestedKey] | Callable[..., Any]
 
-_TAKEN = set(
+RESERVED = {"device", "dtype", "shape", "space"}  # which a TorchRL spec cannot hold
+_TAKEN = RESERVED | set(
     "action action_mask active collector done episode fee history inquiry learner message next "
     "observation price reward state team terminated truncated".split()
 )
@@ -79,7 +80,9 @@ class Task:
             if named is not None and not (isinstance(named, Mapping) and named):
                 raise ImrlError(f"{role} needs at least one name and view, in a dict.")
             for name in named or ():
-                if not str(name).isidentifier() or name in _TAKEN or name == self.group:
+                if not str(name).isidentifier():
+                    raise ImrlError(f"{role} cannot be named {name!r}. Use letters, digits and _.")
+                if name in _TAKEN or name == self.group:
                     raise ImrlError(f"{role} cannot be named {name!r}. Choose another word.")
         for name, sensor in (self.sensors or {}).items():
             if not isinstance(sensor, Sensor):

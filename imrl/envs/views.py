@@ -27,12 +27,16 @@ _WIDER = {"float16": "float32", "uint16": "int32", "uint32": "int64", "uint64": 
 
 
 class Lens(NamedTuple):
-    """One view. `learners` is `(N,)` if each learner has its own, and `plain` spares it checks."""
+    """One view. `learners` is `(N,)` if each learner has its own, and `plain` spares it checks.
+
+    A user's function `may_write` on what it is given, so it gets a copy.
+    """
 
     pick: Pick
     forms: Forms
     learners: tuple[int, ...]
     plain: bool = False
+    may_write: bool = False
 
 
 class Views:
@@ -57,8 +61,8 @@ class Views:
     def __call__(self, seen: Any, done: np.ndarray | None = None) -> Entries:
         """A copy of each array in each view of `seen`. `done` marks the episodes that it ends."""
         info, count, entries = self.engine.info, self.engine.count, Entries()
-        for key, (pick, forms, learners, plain) in self.lenses.items():
-            value = pick(seen, info)
+        for key, (pick, forms, learners, plain, may_write) in self.lenses.items():
+            value = pick(_copy(seen) if may_write else seen, info)
             entries |= (
                 {key: value.clone()} if plain else encoded(forms, value, (count, *learners), key)
             )
@@ -70,11 +74,22 @@ class Views:
             self._require_choice(mask, excused)
         return entries | {whole: entries[key].clone() for whole, key in self.copies.items()}
 
+    def raw(self) -> dict[tuple[str, ...], np.ndarray]:
+        """A copy of what the views now read: the `"seen"` observation, and some of the `"info"`."""
+        engine = self.engine
+        self(engine.look())  # to learn which entries of `info` are read
+        raw = dict(leaves(engine.look(), ("seen",)))
+        for path in sorted(engine.info.used):
+            raw["info", *path] = reduce(getitem, path, engine.info)
+        return {
+            key: np.array(each.numpy()) for key, each in raw.items() if isinstance(each, Tensor)
+        }
+
     def one(self, key: NestedKey, value: Any) -> Any:
         """What is written at `key` if the view gives `value` for one environment."""
         if key not in self.lenses:
             raise ImrlError(f"there is no view {key!r}. The views are {list(self.lenses)}.")
-        _, forms, learners, _ = self.lenses[key]
+        _, forms, learners, *_ = self.lenses[key]
         value = _one_row(value, learners) if key == self.mask else value
         made = encoded(forms, batch_of_one(forms, value, repr(key)), (1, *learners), ())
         if key == self.mask:
@@ -162,7 +177,7 @@ def views_of(task: Task, engine: Engine) -> Views:
 
 def _lens(engine: Engine, key: NestedKey, view: View, learners: tuple[int, ...]) -> Lens:
     pick, origin = _pick(engine, key, view)
-    seen, each = engine.look(), (engine.count, *learners)
+    seen, each = _copy(engine.look()), (engine.count, *learners)
     engine.info.used.clear()
     value = pick(seen, engine.info)
     # What a function makes is numbers. One that hands the observation on keeps its categories.
@@ -194,7 +209,11 @@ def _lens(engine: Engine, key: NestedKey, view: View, learners: tuple[int, ...])
         return Form(name, shape, _WIDER.get(dtype, dtype))
 
     plain = engine.compiled and not callable(view) and isinstance(value, Tensor)
-    return Lens(pick, forms(value, origin, repr(key)), learners, plain)
+    return Lens(pick, forms(value, origin, repr(key)), learners, plain, callable(view))
+
+
+def _copy(seen: Any) -> Any:
+    return {name: _copy(x) for name, x in seen.items()} if isinstance(seen, dict) else seen.clone()
 
 
 def _below(origin: Any, name: str) -> Any:
@@ -205,11 +224,11 @@ def _below(origin: Any, name: str) -> Any:
 
 def _reading(lens: Lens, key: NestedKey) -> Lens:
     if not isinstance(form := lens.forms, Form):
-        raise ImrlError(f"{key!r} must be one array, not a dict.")
+        raise ImrlError(f"{key!r} must be one array, not a dict. Join its parts in a function.")
     sizes = form.sizes if isinstance(form.sizes, int) else None
     dtype = "float64" if not sizes and form.dtype in ("float64", "int64", "int32") else "float32"
     reading = Form(form.name, form.shape, dtype, sizes, form.start if sizes else 0, "reading")
-    return Lens(lens.pick, reading, lens.learners)
+    return lens._replace(forms=reading, plain=False)
 
 
 def _offered_mask(engine: Engine, key: NestedKey) -> NestedKey | None:
@@ -232,7 +251,7 @@ def _mask(engine: Engine, key: NestedKey, view: View) -> Lens:
         raise ImrlError("a mask needs discrete actions, and this environment's are real numbers.")
     pick, _ = _pick(engine, key, view)
     form, each = Form(repr(key), [sum(sizes)], "bool"), engine.learners
-    example = _parts(pick(engine.look(), engine.info), each)
+    example = _parts(pick(_copy(engine.look()), engine.info), each)
     form.encoded(torch.cat([*example.values()], -1), (engine.count, *each))
     lengths = {at: part.shape[-1] for at, part in example.items()}
     named = not all(name.isdigit() for at in lengths for name in at)
@@ -245,7 +264,7 @@ def _mask(engine: Engine, key: NestedKey, view: View) -> Lens:
         raise ImrlError(
             f"{key!r} has parts of {[*lengths.values()]} entries, for choices among {[*sizes]}."
         )
-    return Lens(partial(_in_a_row, pick, each), form, each)
+    return Lens(partial(_in_a_row, pick, each), form, each, may_write=callable(view))
 
 
 def _parts(mask: Any, learners: tuple[int, ...]) -> dict[tuple[str, ...], Tensor]:
@@ -270,6 +289,11 @@ def _pick(engine: Engine, key: NestedKey, view: View) -> tuple[Pick, Any]:
     if callable(view):
         return partial(_by_function, view, engine.whole, _takes_info(view)), None
     if isinstance(view, list):
+        if not view or not all(isinstance(each, str | tuple) for each in view):
+            raise ImrlError(
+                f"{key!r} must list keys, not {view!r}. For columns, give a function such as "
+                "lambda x: x[:, [0]]. For nothing, give one that returns zeros."
+            )
         names = {each if isinstance(each, str) else "_".join(each): each for each in view}
         parts = {name: _pick(engine, key, each) for name, each in names.items()}
         origins = {name: origin for name, (_, origin) in parts.items()}
@@ -305,8 +329,9 @@ def _takes_info(view: Callable[..., Any]) -> bool:
         parameters = inspect.signature(view).parameters.values()
     except ValueError:  # PyTorch's own functions have no signature
         return False
-    needed = [each for each in parameters if each.default is each.empty]
-    return sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in needed) == 2
+    given = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    optional = any(each.name == "info" and each.default is None for each in given[1:2])
+    return optional or sum(each.default is each.empty for each in given) == 2
 
 
 def _keys(engine: Engine) -> list[NestedKey]:

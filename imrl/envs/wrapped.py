@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,9 @@ from torchrl.envs import EnvBase, SerialEnv
 
 from imrl.envs.actions import actions_of_spec
 from imrl.envs.engine import Array, Engine, Outcome
-from imrl.envs.sources import layers
+from imrl.envs.sources import layers, members_of
 from imrl.errors import ImrlError
-from imrl.keys import Keys
+from imrl.keys import Keys, path_of
 
 # A group's flags that can say who plays, each with its value for one that does.
 _ROSTERS = {"mask": True, "active": True, "done": False}  # the first is PettingZooWrapper's
@@ -33,12 +34,20 @@ class TorchRLEngine(Engine):
         self.actions = actions_of_spec(self.given.to("cpu"), (self.count, *self.learners))
         self.reward_key = self.keys.reward if self.keys.reward in env.reward_keys else "reward"
         if self.reward_key not in env.reward_keys:
-            raise ImrlError(f"the key {self.keys.reward!r} is not among {env.reward_keys}.")
+            raise ImrlError(
+                f"the environment's reward_spec has the keys {env.reward_keys}, and must have "
+                f"{self.keys.reward!r}."
+            )
         if (shape := env.full_reward_spec[self.reward_key].shape[1:]) not in [
             (1,),
             (*self.learners, 1),
         ]:
             raise ImrlError(f"{self.reward_key!r} must be one number a learner, not {list(shape)}.")
+        if "_reset" not in env.reset_keys and (outside := {*self.spec.keys()} - {group}):
+            raise ImrlError(
+                f"TorchRL resets only what is beside a 'done', so {sorted(outside)} would keep the "
+                "last episode's values. Give the environment a 'done' at its root too."
+            )
         names = ("done", "terminated") if (group, "done") in env.done_keys else ()
         self.ends = {name: np.zeros((self.count, *self.learners, 1), np.bool_) for name in names}
         self.now: TensorDictBase
@@ -53,6 +62,9 @@ class TorchRLEngine(Engine):
         self.shared_rng: list[object] = next(filter(None, found), [])
         self.own_rng = list(self.shared_rng)
 
+    def members(self) -> list[Any]:
+        return members_of(self.env)
+
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
         """All VMAS environments draw from one list of generators, so each puts its own there."""
@@ -64,11 +76,14 @@ class TorchRLEngine(Engine):
         with self._own_randomness():
             if fresh:
                 self.env.set_seed(int(self.rng.integers(2**31)))
+                self.reseed_generators()
                 self.now = self.env.reset()
             else:
-                mask = torch.zeros(self.count, 1, dtype=torch.bool, device=self.now.device)
-                mask[which] = True
-                self.now = self.env.reset(self.now.set("_reset", mask))
+                for key in self.env.reset_keys:
+                    mask = self.env.full_done_spec[(*path_of(key)[:-1], "done")].zero()
+                    self.now.set(key, mask.index_fill(0, torch.tensor(which).to(mask.device), 1))
+                # As in TorchRL's own rollouts. Shown its last state, a task may start from that.
+                self.now = self.env.reset(self.now, select_reset_only=True)
         for flag in self.ends.values():
             flag[which] = False
         self._require_present()

@@ -114,10 +114,10 @@ class MessageMemory(MosaicModule):
 
 
 class MessageSum(MosaicModule):
-    """Keeps `"message_sum"` `[*B, size]`: a quarter of the sum of the readings that were bought.
+    """Keeps `"message_sum"` `[*B, size]`: a fading sum of the readings that were bought.
 
-    So a learner can average a noisy sensor. The sum halves every 16 steps. It goes where a
-    `MessageMemory` does, but no gradient passes through it to a learned message.
+    So a learner can average a noisy sensor. It adds a quarter of each, and halves every 16 steps.
+    It goes where a `MessageMemory` does, but no gradient passes through it to a learned message.
 
     Args:
         learners: `(N,)` for a group.

@@ -11,12 +11,14 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
+from imrl import tasks
 from imrl.config import DEFAULTS, Config, is_unnamed
 from imrl.envs import Scales, TaskEnv, blank_env, identify, make_env, require_same_task
 from imrl.envs.sources import layers, takes_num_envs
 from imrl.errors import ImrlError
 from imrl.training.folder import RunFolder, read_json, reading, write_json
 from imrl.training.losses import critic_views
+from imrl.training.other_task import require_same_order
 
 FEW = 2  # environments that show what a task is like. A factory may make no batch of one
 MOST_ENVS = 1024  # in an evaluation
@@ -49,16 +51,6 @@ def open_env(
     return env.to(config.device) if on_gpu else env
 
 
-def require_drawn_episodes(env: TaskEnv) -> None:
-    """Refuse to begin a run whose every batch and evaluation would see only a few cases."""
-    if env.random_play.replays:
-        raise ImrlError(
-            "each copy of this environment plays the same episodes in the same order, so an "
-            "evaluation would see only the first few. Draw each one in reset, with self.np_random "
-            "after super().reset(seed=seed). On MiniGrid, use Task(..., levels=...)."
-        )
-
-
 def evaluation_env(config: Config, source: Any, episodes: int, seed: int) -> TaskEnv:
     """`source`, in a batch of `evaluation_size`."""
     if not (isinstance(source, TaskEnv) and "scalable" in source.task.measured):
@@ -80,7 +72,7 @@ def _is_scalable(env: TaskEnv) -> bool:
     """Whether a batch of any size can be made, at little cost for each environment in it."""
     source, first = env.task.source, env.engine.first
     if env.on_grid:
-        return True
+        return not isinstance(source, gymnasium.Env)  # whose data would be in each copy
     batched = isinstance(first, VectorEnv) or (isinstance(first, EnvBase) and first.batch_size)
     one_by_one = SyncVectorEnv | AsyncVectorEnv | SerialEnv | ParallelEnv
     if not batched or any(isinstance(each, one_by_one) for each in layers(first)):
@@ -99,7 +91,8 @@ def obstacle(config: Config, allow_import: bool) -> str | None:
             "imrl.train(resume=folder, env=...)."
         )
     if ":" in config.env:
-        return None if allow_import else f"this run would import and call {config.env!r}. {TRUST}"
+        trusted = allow_import or config.env in (f"imrl.tasks:{name}" for name in tasks.NAMES)
+        return None if trusted else f"this run would import and call {config.env!r}. {TRUST}"
     if config.env not in gymnasium.registry:
         return (
             f"unknown environment {config.env!r}. Register it before the run is opened, or pass "
@@ -110,10 +103,7 @@ def obstacle(config: Config, allow_import: bool) -> str | None:
 
 def stand_in(folder: RunFolder, why: str) -> TaskEnv:
     """The shapes of the run's environment. Making one to play from it raises `why`."""
-    if not folder.task.exists():
-        _refuse(why)
-    with reading(folder.task):
-        env = blank_env(read_json(folder.task)["description"])
+    env = recorded_env(folder) or _refuse(why)
     env.task = replace(env.task, source=partial(_refuse, why))
     return env
 
@@ -122,13 +112,22 @@ def _refuse(why: str) -> NoReturn:
     raise ImrlError(why)
 
 
+def recorded_env(folder: RunFolder) -> TaskEnv | None:
+    """The shapes of the environment that the run began on. A run of format 1 has no record."""
+    if not folder.task.exists():
+        return None
+    with reading(folder.task):
+        return blank_env(read_json(folder.task)["description"])
+
+
 def record_task(folder: RunFolder, env: TaskEnv) -> None:
     """Store what tells the task of `env` from others, and what a stand-in for it needs."""
     write_json(folder.task, identify(env) | {"description": env.describe()})
 
 
 def require_recorded_task(folder: RunFolder, env: TaskEnv) -> None:
-    """Refuse another task than the run's. A run of format 1 has no record of it."""
-    if folder.task.exists():
+    """Refuse another task than the run's, if it has a record of that."""
+    if trained := recorded_env(folder):
         with reading(folder.task):
             require_same_task(env, read_json(folder.task))
+        require_same_order(env, trained)

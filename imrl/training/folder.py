@@ -87,6 +87,10 @@ class RunFolder:
                 break
         return cls(path)
 
+    def absolute(self) -> "RunFolder":
+        """The same folder, whatever the working one becomes."""
+        return RunFolder(self.path.absolute())
+
     def resume_command(self, *, trusted: bool = False) -> str:
         """Only a `trusted` run is offered the flag that lets it import."""
         command = f"imrl train --resume {shlex.quote(str(self.path))}"

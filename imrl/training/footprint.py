@@ -1,7 +1,6 @@
 """How much memory a run will take, worked out before anything large is built."""
 
 import math
-import os
 from collections.abc import Iterator
 
 import torch
@@ -10,12 +9,11 @@ from torchrl.data import Categorical, Composite, MultiCategorical, TensorSpec
 
 from imrl.config import DEFAULTS, Config
 from imrl.envs import TaskEnv
-from imrl.errors import ImrlError
+from imrl.errors import require_memory
 from imrl.nn.bag import table_rows
 from imrl.nn.encoders import is_image
 from imrl.training.losses import critic_views
 
-LIMIT, VARIABLE = 6.0, "IMRL_MAX_GB"
 BASE = 0.6e9  # bytes, of Python with PyTorch loaded
 FRAME_COPIES = 4  # a frame and its successor, each as collected and as stacked
 WEIGHT_COPIES = 14  # with its gradient, Adam's moments, a backup and a checkpoint on its way out
@@ -24,24 +22,15 @@ SIZES = ("num_envs", "steps", "minibatch", "hidden", "message_size")
 
 
 def require_room(config: Config, env: TaskEnv) -> None:
-    """Refuse settings that would take over 6 GB, or over `IMRL_MAX_GB`, on the task of `env`."""
-    try:
-        limit = float(os.environ.get(VARIABLE, LIMIT))
-    except ValueError:
-        raise ImrlError(f"{VARIABLE} must be a number, not {os.environ[VARIABLE]!r}.") from None
-    if (need := footprint(config, env) / 1e9) <= limit:
-        return
+    """Refuse settings that would take too much memory on the task of `env`."""
 
     def when_lowered(name: str) -> float:
         lower = max(1, min(getattr(config, name) // 2, getattr(DEFAULTS, name)))
         return footprint(config.model_copy(update={name: lower}), env)
 
     name = min(SIZES, key=when_lowered)
-    raise ImrlError(
-        f"these settings need about {need:,.1f} GB of memory, and the limit is {limit:g} GB. Lower "
-        f"{name}, which is {getattr(config, name):,}. If the machine has room, raise the limit "
-        f"with the environment variable {VARIABLE}."
-    )
+    advice = f"Lower {name}, which is {getattr(config, name):,}."
+    require_memory(footprint(config, env), "these settings", advice)
 
 
 def footprint(config: Config, env: TaskEnv) -> float:

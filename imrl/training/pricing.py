@@ -20,8 +20,9 @@ def prices_for(
         raise ImrlError("give a price or a budget, not both: a budget finds its own price.")
     prices = {keys.explorer: 0.0 for keys in sets if keys.price not in run.policy.out_keys}
     prices |= {each.keys.explorer: float(each.price) for each in find(run.policy, FixedPrice)}
-    if price is None and budget is None and run.budget and run.summary and "price" in run.summary:
-        prices |= prices_by_name(run.summary["price"], sets)
+    found = (run.summary or {}).get("price") if run.budget and budget is None else None
+    if price is None and found is not None and not (greedy and playable):  # it is for sampled play
+        prices |= prices_by_name(found, sets)
     elif price is None and (limit := run.budget if budget is None else budget) is not None:
         limit = number("budget", limit, above=0, most=len(sets))
         found = (
@@ -61,7 +62,9 @@ def _mean_price(run: Run, name: str) -> float:
         if own:
             return means[f"{own}revenue"] / bought
         return max(0.0, means["paid"] / bought - run.config.channel_cost)
-    for row in reversed(RunFolder(run.folder).read_rows()):
+    if not (folder := RunFolder(run.folder)).config.exists():
+        raise ImrlError(f"this run's prices are in {folder.path}, which is gone. Give price=.")
+    for row in reversed(folder.read_rows()):
         if (asked := row.get(f"train/{own}price")) is not None:
             return asked
     for seller in find(run.policy, InformationValue):

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 from tensordict.nn import TensorDictSequential
 
 from imrl.config import Config
-from imrl.envs import Scales, TaskEnv, blank_env
+from imrl.envs import Scales, TaskEnv
 from imrl.modules import InquiryGate, PriceSpread
 from imrl.modules.base import find
 from imrl.seeding import forked_rngs
 from imrl.training.checkpoint import fitting, read_checkpoint
-from imrl.training.environments import FEW, obstacle, open_env, stand_in
+from imrl.training.environments import FEW, obstacle, open_env, recorded_env, stand_in
 from imrl.training.folder import RunFolder
 from imrl.training.migration import migration
+from imrl.training.other_task import require_alike, require_same_order
 from imrl.training.own import stored_factory
 from imrl.training.setups import Factory, make_policy
 
@@ -71,12 +72,12 @@ def load(
 ) -> Run:
     """The run in `folder`, at its last checkpoint, on the CPU.
 
-    It opens without its environment, which is enough for `Run.agent`. To be played, a run that was
-    trained on an object needs that again as `env`, and one on `package.module:name` needs
-    `allow_import`. A policy of the user's own needs its function as `setup`, or `allow_import` if
-    the run has a name to import it by.
+    Unless version 0.1.0 began it, it opens without its environment, which is enough for
+    `Run.agent`. To be played, a run that was trained on an object needs that again as `env`, and
+    one on your own `package.module:name` needs `allow_import`. A policy of your own needs its
+    function as `setup`, or `allow_import` if the run has a name to import it by.
     """
-    files = RunFolder(folder)
+    files = RunFolder(folder).absolute()
     config = files.read_config()[0].replace(device="cpu")
     factory = stored_factory(files, config, setup, allow_import)
     state = read_checkpoint(files)
@@ -91,9 +92,12 @@ def load(
             old = migration(files, state, opened)
         config = old.settings(config) if old else config
         # The checkpoint holds all that random play would tell the default networks.
-        ours = not config.factory and "format_1" not in files.notes()
-        shapes = blank_env(opened.describe()) if ours else opened
+        trained = recorded_env(files)
+        shapes = trained if trained and not config.factory else opened
         policy = (factory or make_policy)(config, shapes)
+        if trained:
+            require_same_order(opened, trained)
+            require_alike(opened, trained, policy)
     with fitting(files):
         if old:
             old.fill_policy(policy)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from imrl.config import whole
-from imrl.envs import TaskEnv, make_env
+from imrl.envs import TaskEnv, make_env, require_drawn_episodes
 from imrl.envs.sources import layers
 from imrl.errors import ImrlError
 from imrl.keys import Keys, read
@@ -23,6 +23,8 @@ from imrl.modules import execution_mode
 from imrl.modules.base import keys_of
 from imrl.seeding import forked_rngs, held_out, seed_all, shortened
 from imrl.training.environments import evaluation_env
+from imrl.training.folder import RunFolder
+from imrl.training.other_task import require_alike
 from imrl.training.players import Changes, Player, Tracer, make_player
 from imrl.training.run import Run, load
 from imrl.training.threads import threads
@@ -142,7 +144,12 @@ def staged(
                 env = make_env(env, seed=held_out(seed))
             paired = True
             stack.enter_context(closing(env))
+            # A run of format 1, which has no record of its task, may have trained on a table.
+            if run is None or RunFolder(run.folder).task.exists():
+                require_drawn_episodes(env)
         if isinstance(env, TaskEnv):
+            if run and env.task is not run.env.task:
+                require_alike(env, run.env, policy)
             env.carry(policy)
         mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
         for context in (torch.no_grad(), execution_mode(), set_exploration_type(mode)):

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from imrl.config import BASELINES, MOVABLE, PAYMENTS, Config, env_name, is_unnamed
-from imrl.envs import Scales, TaskEnv
+from imrl.envs import Scales, TaskEnv, require_drawn_episodes
 from imrl.errors import ImrlError
 from imrl.seeding import forked_rngs
 from imrl.training.checkpoint import fitting, read_checkpoint, write_checkpoint
@@ -16,7 +17,6 @@ from imrl.training.environments import (
     obstacle,
     open_env,
     record_task,
-    require_drawn_episodes,
     require_recorded_task,
 )
 from imrl.training.folder import RunFolder, whole_batches
@@ -67,7 +67,7 @@ def train(
         settings["setup"] = setup_name(own) if own else setup
     loop = partial(Loop, progress=progress, callback=callback)
     if resume is not None:
-        return _resume(RunFolder(resume), settings, env, own, critic, allow_import, loop)
+        return _resume(RunFolder(resume).absolute(), settings, env, own, critic, allow_import, loop)
     settings = sweep_settings() | settings
     config = Config(**settings | ({} if env is None else {"env": env_name(env)}))
     return _start(config, config.env if env is None else env, own, critic, loop)
@@ -87,7 +87,7 @@ def _start(
         config = placed(config).replace(num_envs=env.engine.count)
         # First, so that bad settings leave no folder behind.
         trainer = Trainer(config, env, setup and checked(setup), critic)
-        folder = RunFolder.for_new_run(config)
+        folder = RunFolder.for_new_run(config).absolute()
         with folder.locked():
             folder.require_unused()
             record_task(folder, env)
@@ -133,12 +133,7 @@ def _resume(
                 require_recorded_task(folder, env)
                 with fitting(folder):
                     old = migration(folder, state, env)
-                trainer = Trainer(
-                    old.settings(config) if old else config,
-                    env,
-                    factory,
-                    critic,
-                )
+                trainer = Trainer(old.settings(config) if old else config, env, factory, critic)
                 with fitting(folder):
                     if old:
                         old.fill_trainer(trainer)
@@ -152,7 +147,8 @@ def _resume(
                 folder.write_config(config, folder.read_config()[1], **notes)
                 write_checkpoint(folder, trainer.state_dict())
             folder.error.unlink(missing_ok=True)
-            return loop(trainer, folder, row=state.get("row", "null")).run()
+            run = loop(trainer, folder, row=state.get("row", "null")).run()
+            return replace(run, settled=bool(begun and old) and run.frames == trained)
 
 
 def _with_length(folder: RunFolder, frames: int | None, trained: int) -> Config:
