@@ -32,6 +32,22 @@ def table(cells, noise=0, rewinds=False):
     )
 
 
+def walking(cells):
+    """Each step moves on to the next of `cells`, and a reset stays where it is."""
+
+    def pay(self, action):
+        self.row += 1
+        return 0.0
+
+    return variant(row=0, pay=pay, draw=lambda self: cells[self.row % len(cells)])
+
+
+def remember(self, action):
+    self.last = int(action)
+    return 0.0
+
+
+SHUFFLED = np.random.default_rng(0).random(500)
 LONG = np.linspace(0, 1, 500)
 
 
@@ -42,8 +58,10 @@ LONG = np.linspace(0, 1, 500)
         (table(LONG, rewinds=True), True),
         (table(np.random.default_rng(0).integers(2, size=500)), True),
         (Task(table(LONG), state=lambda x: x["state"] + torch.randn_like(x["state"])), True),
-        (table(np.random.default_rng(0).random(500), noise=1), True),
+        (table(SHUFFLED, noise=1), True),
+        (walking(SHUFFLED), True),
         (table(LONG[:8]), False),
+        (variant(last=0, pay=remember, draw=lambda self: self.last), False),
         (table(LONG, noise=1), False),
     ],
 )
@@ -51,6 +69,28 @@ def test_a_long_table_that_each_copy_reads_from_the_top_is_refused(source, refus
     with pytest.raises(ImrlError, match="np_random") if refused else nullcontext():
         imrl.train(**tiny | {"env": source}, out=tmp_path / "run")
     assert (tmp_path / "run").exists() != refused
+
+
+@pytest.mark.parametrize(
+    "clock",
+    [
+        lambda k: [k % 7, k],
+        lambda k: [np.sin(2 * np.pi * k / 7), np.cos(2 * np.pi * k / 7)],
+        lambda k: [k // 5 == 1, k // 5 == 2],
+        lambda k: [k % 9, k % 24],
+        lambda k: [k % 7, k % 3],
+    ],
+)
+def test_a_clock_or_a_curriculum_is_no_table(clock):
+    counting = table(range(99))
+
+    def show(self):
+        return {"observation": np.float32(clock(self.row)), "state": self.np_random.random(1)}
+
+    spaces = Dict(observation=Box(-1, 99, (2,)), state=Box(0, 1))
+    source = type("Clocked", (counting,), {"observation_space": spaces, "show": show})
+    with trial(Task(source), 4) as views:
+        assert not replays(views)
 
 
 def test_a_batch_that_shares_one_scenario_drawn_from_its_seed_is_no_table():
@@ -94,6 +134,22 @@ def test_a_held_out_task_with_other_spaces_is_refused_by_what_differs(run):
         for subject in (run, run.folder):
             with pytest.raises(ImrlError, match=cause):
                 imrl.evaluate(subject, clinic(**changes), episodes=4)
+
+
+def test_a_held_out_task_with_other_action_bounds_is_refused(tiny, tmp_path):
+    own, other = (variant(action_space=Box(low, low + 1)) for low in (0, 20))
+    run = imrl.train(**tiny | {"env": own, "frames": 128}, out=tmp_path)
+    with pytest.raises(ImrlError, match=r"from .20.0. to .21.0., and was .* from .0.0."):
+        imrl.evaluate(run, other)
+
+
+def test_a_run_opened_on_another_grid_names_the_new_objects_and_knows_its_own(
+    tiny, tmp_path, caplog
+):
+    imrl.train(**tiny | {"frames": 128}, setup="standard", out=tmp_path)
+    run = imrl.load(tmp_path, env="MiniGrid-LavaGapS5-v0")  # which has more actions
+    assert "red lava" in caplog.text
+    assert imrl.evaluate(run, tiny["env"], episodes=4) == imrl.evaluate(tmp_path, episodes=4)
 
 
 def test_a_run_keeps_its_prices_on_a_task_that_lists_others_and_says_so(run, caplog):

@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,6 +46,19 @@ def test_each_learner_gets_its_own_message_and_pays_for_itself(views, share):
     assert all(means[f"learner_{at}/return"] > 0.93 for at in range(3)) and means["episodes"] == 200
     assert (means["paid"], means["team/paid"]) == pytest.approx((0.1, 0.3))
     assert means["team/return"] == pytest.approx(3 * means["return"])
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_a_team_with_shared_weights_plays_at_another_size(share, brisk):
+    def team(size):
+        own = {"state": lambda seen: seen["state"].view(-1, size, 2), "shared_state": False}
+        return Task(lambda num_envs: Guess((1.0,), num_envs, learners=size), group="agents", **own)
+
+    small = {"frames": 128, "final_episodes": 4, "keep_message": True}
+    run = imrl.train(env=team(3), **SHORT | small, share_parameters=share)
+    for subject in (run, run.folder):
+        with nullcontext() if share else pytest.raises(ImrlError, match=r"team of .3., not .5."):
+            assert "learner_4/return" in imrl.evaluate(subject, team(5), episodes=4)
 
 
 @pytest.mark.filterwarnings("ignore:PettingZoo")

@@ -19,7 +19,7 @@ from imrl.envs.random_play import RandomPlay, Scales
 from imrl.envs.task import Task
 from imrl.envs.views import Views
 from imrl.errors import ImrlError
-from imrl.keys import read, shaped, upcoming
+from imrl.keys import path_of, read, shaped, upcoming
 
 _ENDS = ("done", "terminated", "truncated")
 _BY_INDEX = (
@@ -164,6 +164,8 @@ class TaskEnv(EnvBase):
         for module in policy.modules():
             if make_primer := getattr(module, "make_tensordict_primer", None):
                 for key, one in make_primer().primers.items(True, True):
+                    if self.learners and path_of(key)[0] == self.task.group:  # of any size
+                        one = one[0].expand(*self.learners, *one.shape[1:])
                     spec[key] = one.expand(*self.batch_size, *one.shape).to(self.device or "cpu")
                     self.memory[key] = spec[key].zero()
             if getattr(module, "renews", False):  # so nothing need be carried or cleared

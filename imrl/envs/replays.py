@@ -1,5 +1,7 @@
 """Finding a task whose copies all read one table from the top."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -9,6 +11,7 @@ from imrl.envs.views import Views
 from imrl.seeding import forked_rngs, seed_all
 
 LONGEST_CYCLE = 8  # episodes, which is as many as a copy plays in a last evaluation
+TURNS = 7  # in three such cycles. A longer cycle has fewer, and random numbers about 15
 MOST_NUMBERS = 4096  # that are compared in one array
 
 
@@ -19,17 +22,24 @@ def replays(views: Views) -> bool:
         return False
     with forked_rngs():
         first = _starts(views, 0)
-        shared = (first == first[:, :1]).all((0, 1))
-        series = first[:, 0, shared]
-        cycles = range(1, LONGEST_CYCLE + 1)
-        if any(np.array_equal(series[cycle:], series[:-cycle]) for cycle in cycles):
+        series = first[:, 0]
+        rounded = partial(np.isclose, rtol=1e-9, atol=1e-6)
+        cycles = [rounded(series[n:], series[:-n]).all(0) for n in range(1, LONGEST_CYCLE + 1)]
+        fixed = (first == first[:, :1]).all((0, 1)) & ~np.any(cycles, 0)
+        if not fixed.any():
             return False
-        again, other = (_starts(views, seed)[:, 0, shared] for seed in (0, 1))
+        series = series[:, fixed]
+        again, other = (_starts(views, seed)[:, 0, fixed] for seed in (0, 1))
         if np.array_equal(again, series) and not np.array_equal(other, series):
             return False  # the seed draws each start for the whole batch
-        # Numbers that only rise or fall may be a curriculum's, if anything is left to chance.
-        moves = np.diff(series, axis=0)
-        return bool(((moves > 0).any(0) & (moves < 0).any(0)).any()) or _has_no_chance(views)
+        # Numbers that seldom turn may be a clock's or a curriculum's, in a task that has chance.
+        return any(_turns(each) >= TURNS for each in series.T) or _has_no_chance(views)
+
+
+def _turns(series: Array) -> int:
+    """How often it goes from rising to falling, or back."""
+    moves = np.sign(np.diff(series))
+    return int(np.count_nonzero(np.diff(moves[moves != 0])))
 
 
 def _numbers(views: Views) -> Array:
@@ -40,13 +50,21 @@ def _numbers(views: Views) -> Array:
 
 
 def _starts(views: Views, seed: int) -> Array:
-    engine, starts = views.engine, []
+    engine, starts, rng = views.engine, [], np.random.default_rng(0)
     seed_all(seed)
     engine.seed(seed)
     for episode in range(3 * LONGEST_CYCLE):
-        engine.restart(np.arange(engine.count), fresh=not episode)
+        if episode:  # a step may be what moves on to the next row
+            engine.step(_random_actions(views, rng))
+        engine.restart(np.arange(engine.count), fresh=not episode or engine.resets_late)
         starts.append(_numbers(views))
     return np.stack(starts)
+
+
+def _random_actions(views: Views, rng: np.random.Generator) -> Array:
+    engine = views.engine
+    mask = views(engine.look()).get(views.mask)
+    return engine.actions.sample(rng, (engine.count, *engine.learners), mask)
 
 
 def _has_no_chance(views: Views) -> bool:
@@ -55,9 +73,8 @@ def _has_no_chance(views: Views) -> bool:
     for _ in range(STEPS):
         if ((seen := _numbers(views)) != seen[0]).any():
             return False
-        mask = views(engine.look()).get(views.mask)
-        actions = engine.actions.sample(rng, (engine.count, *engine.learners), mask)
-        reward, terminated, truncated = engine.step(actions[:1].repeat(engine.count, 0))
+        alike = _random_actions(views, rng)[:1].repeat(engine.count, 0)
+        reward, terminated, truncated = engine.step(alike)
         ended = terminated | truncated
         if (reward != reward[0]).any() or ended.any():
             return bool((reward == reward[0]).all() and ended.all())

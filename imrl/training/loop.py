@@ -59,6 +59,7 @@ class Loop:
         self.config = config = trainer.config
         self.row: Row | None = json.loads(row)
         self.begun = self.saved = trainer.frames
+        self.trained_on = trainer.env if folder.task.exists() else None
         self.stop = Stop()
         self.symptom: str | None = None
         self.held_out: dict[int, TaskEnv] = {}  # by its size
@@ -145,9 +146,15 @@ class Loop:
                 yield Demand(stage)
 
     def _as_run(self, summary: Row | None) -> Run:
-        trainer = self.trainer
+        trainer, path = self.trainer, self.folder.path
         return Run(
-            self.config, trainer.policy, trainer.env, trainer.frames, self.folder.path, summary
+            self.config,
+            trainer.policy,
+            trainer.env,
+            trainer.frames,
+            path,
+            summary,
+            trained_on=self.trained_on,
         )
 
     def _conclude(self) -> Row:

@@ -1,13 +1,18 @@
 """Playing a trained run on a task that it is given, such as a held-out one."""
 
 import logging
-from typing import Any
 
+from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 from tensordict.nn import TensorDictModuleBase
 
 from imrl.envs import TaskEnv
+from imrl.envs.actions import Actions
+from imrl.envs.forms import Form
 from imrl.errors import ImrlError
 from imrl.keys import path_of
+from imrl.nn import ForLearners, PerLearner
+
+_log = logging.getLogger("imrl")
 
 
 def require_alike(env: TaskEnv, trained: TaskEnv, policy: TensorDictModuleBase) -> None:
@@ -25,8 +30,17 @@ def require_alike(env: TaskEnv, trained: TaskEnv, policy: TensorDictModuleBase) 
         raise ImrlError(
             f"this task must have the spaces that the run trained on: {'; '.join(differences)}."
         )
+    sized = any(isinstance(each, ForLearners | PerLearner) for each in policy.modules())
+    if sized and env.learners != trained.learners:
+        raise ImrlError(
+            f"this run's networks are for a team of {[*trained.learners]}, not {[*env.learners]}. "
+            "Only learners with shared weights and states of their own can change in number."
+        )
+    if unseen := {*env.objects} - {*trained.objects}:
+        names = {f"{IDX_TO_COLOR.get(hue)} {IDX_TO_OBJECT.get(kind)}" for kind, hue, _ in unseen}
+        _log.warning("The run never saw these, so cannot tell them apart: %s.", sorted(names))
     if env.prices != trained.prices:
-        logging.getLogger("imrl").warning(
+        _log.warning(
             "This task lists other prices. The run keeps %s, unless it is given price=.",
             trained.prices,
         )
@@ -40,11 +54,12 @@ def require_same_order(env: TaskEnv, trained: TaskEnv) -> None:
 
 
 def _spaces(env: TaskEnv) -> dict[tuple[str, ...], str]:
-    """Each view's, and the action's, in words."""
-    spaces: dict[tuple[str, ...], Any] = {**env.views.arrays(), ("action",): env.engine.actions}
-    return {
-        path: f"a choice among {each.sizes} from {each.start}"
-        if each.sizes
-        else f"numbers of the shape {each.shape}"
-        for path, each in spaces.items()
-    }
+    views = {path: _in_words(form) for path, form in env.views.arrays().items()}
+    return views | {("action",): _in_words(env.engine.actions)}
+
+
+def _in_words(space: Form | Actions) -> str:
+    if space.sizes:
+        return f"a choice among {space.sizes} from {space.start}"
+    bounds = f" from {space.low} to {space.high}" if isinstance(space, Actions) else ""
+    return f"numbers of the shape {space.shape}{bounds}"

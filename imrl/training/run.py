@@ -41,6 +41,7 @@ class Run:
     folder: Path
     summary: dict[str, Any] | None
     settled: bool = False  # its gate keeps the budget at its own price, as in format 1
+    trained_on: TaskEnv | None = None  # its task's shapes, which format 1 did not record
 
     @property
     def budget(self) -> float | None:
@@ -105,4 +106,4 @@ def load(
             policy.load_state_dict(state["policy"])
         frames = state["frames"]
     summary = files.read_summary(config.frames)
-    return Run(config, policy, opened, frames, files.path, summary, settled=old is not None)
+    return Run(config, policy, opened, frames, files.path, summary, old is not None, trained)

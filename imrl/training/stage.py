@@ -23,7 +23,6 @@ from imrl.modules import execution_mode
 from imrl.modules.base import keys_of
 from imrl.seeding import forked_rngs, held_out, seed_all, shortened
 from imrl.training.environments import evaluation_env
-from imrl.training.folder import RunFolder
 from imrl.training.other_task import require_alike
 from imrl.training.players import Changes, Player, Tracer, make_player
 from imrl.training.run import Run, load
@@ -128,7 +127,7 @@ def staged(
         isinstance(subject, nn.Module) or any(isinstance(each, TaskEnv) for each in layers(env))
     )  # a run knows any other only through `make_env`
     if isinstance(subject, str | os.PathLike):
-        subject = load(subject, env=None if ready else env)
+        subject, env = (load(subject), env) if ready else (load(subject, env=env), None)
     run, policy = (subject, subject.policy) if isinstance(subject, Run) else (None, subject)
     with ExitStack() as stack:
         stack.enter_context(forked_rngs())
@@ -144,12 +143,11 @@ def staged(
                 env = make_env(env, seed=held_out(seed))
             paired = True
             stack.enter_context(closing(env))
-            # A run of format 1, which has no record of its task, may have trained on a table.
-            if run is None or RunFolder(run.folder).task.exists():
+            if run is None or run.trained_on:  # format 1 allowed such tasks
                 require_drawn_episodes(env)
         if isinstance(env, TaskEnv):
             if run and env.task is not run.env.task:
-                require_alike(env, run.env, policy)
+                require_alike(env, run.trained_on or run.env, policy)
             env.carry(policy)
         mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
         for context in (torch.no_grad(), execution_mode(), set_exploration_type(mode)):
