@@ -142,6 +142,7 @@ def rooms(out):
 def control(out):
     outcomes()
     runs = train(out, "control:cartpole", frames=2_000_000, keep_message=True)
+    outcome("CartPole, learned price", summaries(runs), ".0f")
     outcome("CartPole, budget 0.1", at(runs, budget=0.1), ".0f")
     runs = train(out, "control:acrobot", "standard", seeds=8, frames=500_000)
     outcome("Acrobot, `standard`", summaries(runs), ".0f")
