@@ -17,6 +17,7 @@ from torch._inductor.pattern_matcher import (
 )
 
 from imrl.compiling.scratch import with_lasting_scratch
+from imrl.compiling.toolchain import FLAGS
 
 ROWS = 8  # of a product, whose sums fill a CPU's adders and still fit its registers
 SMALL = 128 * 128  # weights in a layer, past which MKL's use of the cache wins
@@ -35,7 +36,7 @@ def native(traced: fx.GraphModule, examples: list[Any]) -> Any:
         "size_asserts": False,
         "alignment_asserts": False,
         "compile_threads": 1,
-        "cpp.enable_floating_point_contract_flag": "fast",
+        **FLAGS,
         "post_grad_custom_pre_pass": _Inline() if on_cpu else None,
     }
     compiled = torch._inductor.standalone_compile(

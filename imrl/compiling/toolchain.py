@@ -9,17 +9,20 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from imrl.errors import ImrlError
 
+# The trial has these too, so that all kernels share one precompiled header.
+FLAGS = {"cpp.enable_floating_point_contract_flag": "fast"}
 LINKING = 3  # seconds, within which another process may still be writing a library
 
 
 def why_no_compiler() -> str | None:
     """What stops Inductor from building a kernel here. It keeps the trial with its graphs."""
-    from torch._inductor import codecache, exc
+    from torch._inductor import codecache, config, exc
 
     kernel = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel(float*) {}'
     try:
         _drop_unfinished_libraries()
-        codecache.CppPythonBindingsCodeCache.load_pybinding(["float*"], kernel)
+        with config.patch(FLAGS):
+            codecache.CppPythonBindingsCodeCache.load_pybinding(["float*"], kernel)
     except (exc.InvalidCxxCompiler, exc.CppCompileError, OSError, ImportError) as error:
         return _last_lines(error)
     return None
