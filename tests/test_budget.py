@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -84,7 +83,7 @@ def test_a_plain_evaluation_keeps_the_runs_budget(run):
 
 
 def test_a_greedy_agent_finds_the_price_that_keeps_the_budget_in_greedy_play(run):
-    misleading = replace(run, summary=run.summary | {"price": 1e-9})
+    misleading = dataclasses.replace(run, summary=run.summary | {"price": 1e-9})
     assert misleading.agent().price == 1e-9
     assert imrl.evaluate(run, price=misleading.agent(greedy=True).price, greedy=True)["eq"] <= 0.25
 

@@ -60,6 +60,7 @@ LONG = np.linspace(0, 1, 500)
         (Task(table(LONG), state=lambda x: x["state"] + torch.randn_like(x["state"])), True),
         (table(SHUFFLED, noise=1), True),
         (walking(SHUFFLED), True),
+        (table(LONG[:3]), False),
         (table(LONG[:8]), False),
         (variant(last=0, pay=remember, draw=lambda self: self.last), False),
         (table(LONG, noise=1), False),

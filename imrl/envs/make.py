@@ -26,7 +26,7 @@ from imrl.envs.grid.engines import CompiledEngine, MiniGridEngine, mark_codes
 from imrl.envs.grid.tasks import Contents, contents_of, is_bare, is_compiled, is_minigrid
 from imrl.envs.gym import InTurnEngine, VectorEngine
 from imrl.envs.replays import replays
-from imrl.envs.sources import layers, name_of, require_fit, takes_num_envs
+from imrl.envs.sources import is_batch, layers, name_of, require_fit, takes_num_envs
 from imrl.envs.task import Task
 from imrl.envs.views import Views, views_of
 from imrl.envs.wrapped import TorchRLEngine
@@ -180,10 +180,7 @@ def _maker(source: Any, count: int) -> Callable[[], Any]:
     if isinstance(source, str):
         return partial(_built, source)
     if isinstance(source, gymnasium.Env | VectorEnv | EnvBase):
-        is_batch = isinstance(source, VectorEnv) or (
-            isinstance(source, EnvBase) and source.batch_size
-        )
-        return partial(copied, source, 1 if is_batch else count)
+        return partial(copied, source, 1 if is_batch(source) else count)
     if not callable(source):
         return lambda: source
     return partial(source, num_envs=count) if takes_num_envs(source) else source

@@ -43,6 +43,13 @@ class RandomPlay(NamedTuple):
     wide: set[tuple[str, ...]]
 
 
+def random_actions(views: Views, rng: np.random.Generator) -> Array:
+    """A legal action for each learner, at the engine's present observation."""
+    engine = views.engine
+    mask = views(engine.look())[views.mask] if views.mask in views.lenses else None
+    return engine.actions.sample(rng, (engine.count, *engine.learners), mask)
+
+
 def random_steps(views: Views) -> Iterator[tuple[Array, Array]]:
     """Play legal actions from a fixed seed. Yields rewards and ends, after any resets."""
     engine, rng = views.engine, np.random.default_rng(0)
@@ -51,9 +58,7 @@ def random_steps(views: Views) -> Iterator[tuple[Array, Array]]:
     reward, done = np.zeros((engine.count, *engine.learners, 1)), np.zeros((engine.count, 1), bool)
     while True:
         yield reward, done
-        mask = views(engine.look())[views.mask] if views.mask in views.lenses else None
-        actions = engine.actions.sample(rng, (engine.count, *engine.learners), mask)
-        reward, terminated, truncated = engine.step(actions)
+        reward, terminated, truncated = engine.step(random_actions(views, rng))
         require_finite(reward)
         if (done := terminated | truncated).any():
             engine.restart(np.flatnonzero(done), fresh=False)

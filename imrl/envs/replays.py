@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from imrl.envs.engine import Array
-from imrl.envs.random_play import STEPS
+from imrl.envs.random_play import STEPS, random_actions
 from imrl.envs.views import Views
 from imrl.seeding import forked_rngs, seed_all
 
@@ -55,16 +55,10 @@ def _starts(views: Views, seed: int) -> Array:
     engine.seed(seed)
     for episode in range(3 * LONGEST_CYCLE):
         if episode:  # a step may be what moves on to the next row
-            engine.step(_random_actions(views, rng))
+            engine.step(random_actions(views, rng))
         engine.restart(np.arange(engine.count), fresh=not episode or engine.resets_late)
         starts.append(_numbers(views))
     return np.stack(starts)
-
-
-def _random_actions(views: Views, rng: np.random.Generator) -> Array:
-    engine = views.engine
-    mask = views(engine.look()).get(views.mask)
-    return engine.actions.sample(rng, (engine.count, *engine.learners), mask)
 
 
 def _has_no_chance(views: Views) -> bool:
@@ -73,7 +67,7 @@ def _has_no_chance(views: Views) -> bool:
     for _ in range(STEPS):
         if ((seen := _numbers(views)) != seen[0]).any():
             return False
-        alike = _random_actions(views, rng)[:1].repeat(engine.count, 0)
+        alike = random_actions(views, rng)[:1].repeat(engine.count, 0)
         reward, terminated, truncated = engine.step(alike)
         ended = terminated | truncated
         if (reward != reward[0]).any() or ended.any():

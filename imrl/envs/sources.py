@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from torchrl.envs import (
     EnvBase,
     GymLikeEnv,
@@ -34,6 +34,11 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.envs[0])
     elif isinstance(env, EnvBase) and "_env" in vars(env):
         yield from layers(env._env)
+
+
+def is_batch(env: Any) -> bool:
+    """Whether `env` steps several environments at once."""
+    return isinstance(env, VectorEnv) or (isinstance(env, EnvBase) and bool(env.batch_size))
 
 
 def members_of(env: Any) -> list[Any]:

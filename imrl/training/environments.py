@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 from imrl import tasks
 from imrl.config import DEFAULTS, Config, is_unnamed
 from imrl.envs import Scales, TaskEnv, blank_env, identify, make_env, require_same_task
-from imrl.envs.sources import layers, takes_num_envs
+from imrl.envs.sources import is_batch, layers, takes_num_envs
 from imrl.errors import ImrlError
 from imrl.training.folder import RunFolder, read_json, reading, write_json
 from imrl.training.losses import critic_views
@@ -73,9 +73,8 @@ def _is_scalable(env: TaskEnv) -> bool:
     source, first = env.task.source, env.engine.first
     if env.on_grid:
         return not isinstance(source, gymnasium.Env)  # whose data would be in each copy
-    batched = isinstance(first, VectorEnv) or (isinstance(first, EnvBase) and first.batch_size)
     one_by_one = SyncVectorEnv | AsyncVectorEnv | SerialEnv | ParallelEnv
-    if not batched or any(isinstance(each, one_by_one) for each in layers(first)):
+    if not is_batch(first) or any(isinstance(each, one_by_one) for each in layers(first)):
         return False
     if isinstance(source, VectorEnv | EnvBase):
         return False
@@ -101,9 +100,9 @@ def obstacle(config: Config, allow_import: bool) -> str | None:
     return None
 
 
-def stand_in(folder: RunFolder, why: str) -> TaskEnv:
-    """The shapes of the run's environment. Making one to play from it raises `why`."""
-    env = recorded_env(folder) or _refuse(why)
+def stand_in(recorded: TaskEnv | None, why: str) -> TaskEnv:
+    """A run's `recorded_env`, from which making one to play raises `why`."""
+    env = recorded or _refuse(why)
     env.task = replace(env.task, source=partial(_refuse, why))
     return env
 

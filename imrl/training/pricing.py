@@ -20,9 +20,9 @@ def prices_for(
         raise ImrlError("give a price or a budget, not both: a budget finds its own price.")
     prices = {keys.explorer: 0.0 for keys in sets if keys.price not in run.policy.out_keys}
     prices |= {each.keys.explorer: float(each.price) for each in find(run.policy, FixedPrice)}
-    found = (run.summary or {}).get("price") if run.budget and budget is None else None
-    if price is None and found is not None and not (greedy and playable):  # it is for sampled play
-        prices |= prices_by_name(found, sets)
+    stored = (run.summary or {}).get("price") if run.budget and budget is None else None
+    if price is None and stored is not None and not (greedy and playable):  # it is for sampled play
+        prices |= prices_by_name(stored, sets)
     elif price is None and (limit := run.budget if budget is None else budget) is not None:
         limit = number("budget", limit, above=0, most=len(sets))
         found = (

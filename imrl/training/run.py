@@ -81,9 +81,9 @@ def load(
     files = RunFolder(folder).absolute()
     config = files.read_config()[0].replace(device="cpu")
     factory = stored_factory(files, config, setup, allow_import)
-    state = read_checkpoint(files)
+    state, trained = read_checkpoint(files), recorded_env(files)
     if env is None and (why := obstacle(config, allow_import)):
-        opened = stand_in(files, why)
+        opened = stand_in(trained, why)
     else:
         source = config.env if env is None else env
         count = config.num_envs if config.factory else FEW  # a user's modules may go by it
@@ -93,7 +93,6 @@ def load(
             old = migration(files, state, opened)
         config = old.settings(config) if old else config
         # The checkpoint holds all that random play would tell the default networks.
-        trained = recorded_env(files)
         shapes = trained if trained and not config.factory else opened
         policy = (factory or make_policy)(config, shapes)
         if trained:
