@@ -52,6 +52,12 @@ def short_play(monkeypatch):
 
 
 @pytest.fixture
+def small_film(monkeypatch):
+    """MiniGrid draws each kind of cell pixel by pixel."""
+    monkeypatch.setattr("imrl.training.grid_pictures.WIDTH", 80)
+
+
+@pytest.fixture
 def brisk(short_frontier, short_play, monkeypatch):
     """For tests of a run's workings, and not of its returns: evaluations stop at ten steps."""
     steps = (stage := import_module("imrl.training.stage").Stage).steps

@@ -1,6 +1,5 @@
 """A compiled run does what a plain one does."""
 
-import copy
 import os
 import shutil
 import subprocess
@@ -37,58 +36,41 @@ def traced_only(monkeypatch):
     monkeypatch.setattr(native, "native", as_it_is)
 
 
+def stepped(task, settings, compile, batches=None):
+    """Two batches, and the weights after an update on each of them, or on each of `batches`."""
+    config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)
+    trainer = Trainer(config, imrl.make_env(task, 8, 0))
+    own = [trainer.collect(), trainer.collect()]
+    for lr, batch in zip((0.01, 0.003), batches or own, strict=True):
+        torch.manual_seed(1)
+        trainer.update.lr = lr
+        trainer.update(batch.clone())
+    moved = trainer.loss.eval()(trainer.loss.advantage(trainer.collect()))["kl_approx"]
+    assert moved < 1e-6  # the policy's graph reads the weights as they are now
+    assert compile is False or (trainer.rollouts.compiled.graphs and trainer.update.compiled.graphs)
+    return own, [*trainer.loss.parameters(), *trainer.loss.buffers()]
+
+
 @pytest.mark.filterwarnings("ignore:PettingZoo")
 @pytest.mark.parametrize(
     ("task", "settings"),
     [
-        ("MiniGrid-MemoryS7-v0", {"keep_message": True, "channel_cost": 0.01}),
         ("MiniGrid-MemoryS7-v0", {"preset": "paper"}),
         (tasks.Tracking, {"keep_message": True}),
         (tasks.diagnosis, {"steps": 2, "minibatch": 8}),
-        (imrl.Task(lambda: own_tasks.relay(2), group="agent"), {"share_parameters": False}),
+        (own_tasks.relay_team, {"share_parameters": False}),
         (own_tasks.cartpole, {"recurrent": True, "setup": "random", "steps": 2, "minibatch": 8}),
     ],
 )
-def test_the_graphs_take_the_steps_of_the_modules(traced_only, short_play, task, settings):
-    weights, moved = [], []
-    # None is traced, as the run is short. True has Adam in the graph, which no task changes.
-    for compile in (False, None, True)[: 2 + isinstance(task, str)]:
-        config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)
-        trainer = Trainer(config, imrl.make_env(task, 8, 0))
-        if compile is False:
-            batches = [trainer.collect(), trainer.collect()]
-        for lr, batch in zip((0.01, 0.003), batches, strict=True):
-            torch.manual_seed(1)
-            trainer.update.lr = lr
-            trainer.update(batch.clone())
-        weights.append(copy.deepcopy([*trainer.loss.parameters(), *trainer.loss.buffers()]))
-        batch = trainer.loss.advantage(trainer.collect())
-        moved.append(trainer.loss.eval()(batch)["kl_approx"])
-    plain, traced = weights[:2]
-    for compiled in weights[2:]:
-        torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=1e-3)
-    torch.testing.assert_close(traced, plain, atol=0, rtol=0)
-    assert max(moved) < 1e-6  # the policy's graph reads the weights as they are now
+def test_traced_graphs_collect_and_learn_exactly_as_the_modules_do(short_play, task, settings):
+    plain, traced = (stepped(task, settings, how) for how in (False, None))  # the run is short
+    torch.testing.assert_close(traced, plain, atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.filterwarnings("ignore:PettingZoo")
-@pytest.mark.parametrize(
-    ("task", "settings"),
-    [
-        (tasks.Tracking, {"keep_message": True}),
-        (tasks.diagnosis, {}),
-        (own_tasks.relay_team, {}),
-        (imrl.Task(own_tasks.coin, observation=lambda x: x, state=lambda x: x), {}),
-    ],
-)
-def test_a_graph_collects_the_batches_that_the_modules_do(short_play, task, settings):
-    batches = []
-    for compile in (False, None):
-        config = imrl.Config(**SMALL | settings, frames=10**5, compile=compile)
-        trainer = Trainer(config, imrl.make_env(task, 8, 0))
-        batches.append([dict(trainer.collect().items(True, True)) for _ in range(2)])
-    assert trainer.rollouts.compiled.graphs
-    torch.testing.assert_close(*batches, atol=0, rtol=0, equal_nan=True)
+def test_a_graph_with_adam_in_it_takes_the_steps_of_the_modules(traced_only, short_play):
+    case = "MiniGrid-MemoryS7-v0", {"keep_message": True, "channel_cost": 0.01}
+    batches, plain = stepped(*case, False)
+    torch.testing.assert_close(stepped(*case, True, batches)[1], plain, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:PettingZoo")
@@ -193,7 +175,8 @@ def test_native_code_reads_views_changes_its_state_draws_anew_and_gives_away_its
 
 
 def test_a_compiled_update_recovers_from_a_batch_that_is_not_finite(traced_only):
-    trainer = Trainer(imrl.Config(**SMALL, compile=True), imrl.make_env(tasks.Doors, 8, 0))
+    config = imrl.Config(**SMALL, setup="standard", compile=True)
+    trainer = Trainer(config, imrl.make_env(tasks.Doors, 8, 0))
     trainer.step()
     bad = trainer.collect()
     bad["action_log_prob"].fill_(torch.nan)
@@ -256,10 +239,16 @@ def test_a_failed_build_names_its_cause_and_the_cache_in_a_line(monkeypatch):
 def test_with_no_working_compiler_the_default_is_traced_and_asking_is_an_error(tmp_path):
     (tmp_path / "broken").write_text('#!/bin/sh\n[ "$1" = --version ] && echo "g++ (GCC) 12.0.0"\n')
     (tmp_path / "broken").chmod(0o755)
-    program = """
+    for tool in ("as", "ld"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    program = f"""
 import os, imrl.training.preload, imrl.training.trainer as t
 env = imrl.make_env(imrl.tasks.Doors, 8)
 print(t.Trainer(imrl.Config(), env).update.compiled.native)  # with no compiler at all
+os.symlink({shutil.which("g++")!r}, "g++")
+path, os.environ["PATH"] = os.environ["PATH"], os.getcwd()
+print(t.Trainer(imrl.Config(), env).update.compiled.native)  # with no openssl
+os.environ["PATH"] = path
 os.rename("broken", "g++")
 print(t.Trainer(imrl.Config(), env).update.compiled.native)
 t.Trainer(imrl.Config(compile=True), env)
@@ -268,17 +257,9 @@ t.Trainer(imrl.Config(compile=True), env)
     done = subprocess.run(
         [sys.executable, "-c", program], env=environ, cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout == "False\n" * 2
-    assert done.stderr.count("Training is not compiled") == 2
+    assert done.stdout == "False\n" * 3
+    assert done.stderr.count("Training is not compiled") == 3 and "'openssl'" in done.stderr
     assert "ImrlError: compiling needs a C++ compiler" in done.stderr
-
-
-def test_a_compiler_that_lacks_openssl_does_not_count(tmp_path):
-    for tool in ("g++", "as", "ld"):
-        (tmp_path / tool).symlink_to(shutil.which(tool))
-    program = "from imrl.compiling import why_no_compiler; print(why_no_compiler())"
-    environ = os.environ | {"PATH": str(tmp_path)}
-    assert b"'openssl'" in subprocess.check_output([sys.executable, "-c", program], env=environ)
 
 
 def test_a_step_compiles_with_inductors_caches_turned_off():

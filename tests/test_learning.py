@@ -75,7 +75,9 @@ def test_two_learners_buy_from_the_one_of_two_explorers_that_knows():
 def test_a_policy_trained_on_the_compiled_engine_scores_the_same_on_minigrid(tmp_path):
     run = imrl.train(
         env="MiniGrid-MemoryS7-v0",
-        frames=150_000,
+        frames=100_000,
+        steps=16,
+        lr=3e-3,
         final_episodes=400,
         out=tmp_path,
         progress=False,

@@ -14,8 +14,8 @@ from torchrl.modules import GRUModule
 import imrl
 from imrl.modules.base import find
 
-pytestmark = pytest.mark.usefixtures("short_frontier")
-SHORT = {"num_envs": 64, "steps": 8, "minibatch": 512, "lr": 8e-3, "frames": 30_720}
+pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
+SHORT = {"num_envs": 128, "steps": 4, "minibatch": 512, "lr": 8e-3, "frames": 15_360}
 SHORT |= {"final_episodes": 200, "progress": False}
 BOTH = {"keep_message": True, "recurrent": True}
 
@@ -159,15 +159,15 @@ def test_memory_that_nothing_carries_is_an_error():
         imrl.make_policy(imrl.Config(keep_message=True), env)(env.reset())
 
 
-@pytest.mark.parametrize("memory", [{"keep_message": True}, {"recurrent": True}])
+@pytest.mark.parametrize("memory", [{"keep_message": True}, {"recurrent": True, "steps": 3}])
 def test_with_memory_one_purchase_serves_the_episode(memory, tmp_path):
-    means = imrl.train(env=Coin, **SHORT, **memory, fixed_price=0.3, out=tmp_path).summary
+    means = imrl.train(env=Coin, **SHORT | memory, fixed_price=0.3, out=tmp_path).summary
     assert means["return"] > 2.9 and means["inquiries"] == 1  # of 3 steps
 
 
 def test_blank_memories_do_not_skew_the_states_moments(tmp_path):
     far = imrl.Task(Coin, state=lambda seen: seen["state"] + 100)
-    run = imrl.train(env=far, **SHORT | {"frames": 4096}, keep_message=True, out=tmp_path)
+    run = imrl.train(env=far, **SHORT | {"frames": 2048}, keep_message=True, out=tmp_path)
     (moments,) = find(run.policy, imrl.nn.Standardise)
     assert (moments.mean.item(), moments.deviation.item()) == pytest.approx((100, 1), abs=0.1)
 

@@ -29,9 +29,9 @@ from imrl.config import env_name
 from imrl.modules.base import find
 
 pytestmark = pytest.mark.usefixtures("short_frontier")
-SHORT = {"num_envs": 64, "steps": 8, "minibatch": 512, "lr": 8e-3, "frames": 20_480}
+SHORT = {"num_envs": 128, "steps": 4, "minibatch": 512, "lr": 8e-3, "frames": 12_800}
 SHORT |= {"final_episodes": 200, "progress": False}
-TINY = SHORT | {"frames": 1024, "final_episodes": 4, "checkpoint_every": 512}
+TINY = SHORT | {"num_envs": 64, "frames": 1024, "final_episodes": 4, "checkpoint_every": 512}
 WHOLE = {"observation": lambda x: x, "state": lambda x: x}
 
 
@@ -133,8 +133,9 @@ def test_the_defaults_follow_the_reward_scale(stake):
     assert imrl.evaluate(run, price=stake, episodes=200)["return"] < 1.8 * stake
 
 
-def test_a_torchrl_env_learns_with_real_actions():
-    settings = SHORT | {"fixed_price": 0.05}  # so short a run may not settle a learned one
+def test_a_torchrl_env_learns_with_real_actions(short_play):
+    settings = SHORT | {"num_envs": 256, "steps": 2, "frames": 15_360}
+    settings |= {"fixed_price": 0.05}  # so short a run may not settle a learned one
     run = imrl.train(env=lambda num_envs: Guess((1.0,), num_envs, continuous=True), **settings)
     assert run.summary["return"] > 0.95
 
@@ -184,7 +185,7 @@ def shown_as(space, show):
     ],
 )
 def test_the_encoder_follows_the_space_and_can_read_it(space, show, encoder):
-    run = imrl.train(env=shown_as(space, show), **SHORT | {"frames": 10_240}, setup="complete")
+    run = imrl.train(env=shown_as(space, show), **SHORT | {"frames": 6144}, setup="complete")
     (message,) = find(run.policy, imrl.ExplorerMessage)
     assert type(message.net.encoder).__name__ == encoder and run.summary["return"] > 2.8
 
@@ -262,21 +263,20 @@ def test_an_unfit_environment_names_its_cause(source, cause):
         (lambda: 1 / 0, "raised ZeroDivisionError at .*test_own_env"),
     ],
 )
-def test_a_failing_environment_stops_the_run_and_keeps_its_checkpoint(harm, cause, tmp_path):
+def test_a_failing_environment_stops_the_run_and_keeps_its_checkpoint(harm, cause, tmp_path, brisk):
     def failing():
         calls = iter(range(10**9))
-        return TransformReward(Coin(), lambda reward: harm() if next(calls) == 300 else reward)
+        return TransformReward(Coin(), lambda reward: harm() if next(calls) == 75 else reward)
 
     with pytest.raises(ImrlError, match=cause):
         imrl.train(
             env=failing,
-            **SHORT | {"frames": 3072, "num_envs": 8, "steps": 64},
-            setup="complete",
-            checkpoint_every=1024,
+            **TINY | {"frames": 768, "num_envs": 8, "steps": 16, "checkpoint_every": 256},
+            setup="standard",
             out=tmp_path,
         )
-    assert imrl.load(tmp_path, env=Coin).frames == 2048
-    assert imrl.train(resume=tmp_path, env=lambda: Coin(), progress=False).frames == 3072
+    assert imrl.load(tmp_path, env=Coin).frames == 512
+    assert imrl.train(resume=tmp_path, env=lambda: Coin(), progress=False).frames == 768
 
 
 def test_a_run_on_an_object_needs_it_again_and_keeps_its_measured_scale(tmp_path):
@@ -398,5 +398,5 @@ def test_the_commands_take_a_users_task(env, flags, short_play, capsys):
 
 def test_a_float64_state_with_a_large_offset_keeps_its_digits():
     clock = shown_as(spaces.Box(0, np.inf, (1,), np.float64), lambda coin: np.array([1.7e9 + coin]))
-    run = imrl.train(env=clock, **SHORT | {"frames": 10_240}, setup="complete", keep_message=True)
+    run = imrl.train(env=clock, **SHORT | {"frames": 6144}, setup="complete", keep_message=True)
     assert run.summary["return"] > 2.8

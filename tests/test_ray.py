@@ -7,8 +7,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import imrl
+from imrl.errors import Interrupted
 from imrl.studies import workers
 from imrl.training.folder import RunFolder
 
@@ -60,17 +61,24 @@ def cluster():
                 kill(node)
 
 
-def command(address, out, **settings):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    return [
-        sys.executable,
-        "-m",
-        "imrl",
-        "sweep",
-        f"--ray-address={address}",
-        f"--out={out}",
-        *flags,
-    ]
+@pytest.fixture(autouse=True)
+def driver(monkeypatch):
+    """Ray's workers import from the folder that their driver is in."""
+    monkeypatch.chdir(Path(__file__).parent)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", WITH_TOKEN["RAY_AUTH_TOKEN"])
+
+
+def once(monkeypatch, ready, act):
+    """Act in the sweep's own loop, the first time that it finds `ready()`."""
+
+    def watched(configs):
+        with closing(workers.on_ray(configs)) as endings:
+            while not ready():
+                yield next(endings)
+            act()
+            yield from endings
+
+    monkeypatch.setattr(import_module("imrl.studies.sweep"), "on_ray", watched)
 
 
 @pytest.mark.skipif(
@@ -78,7 +86,6 @@ def command(address, out, **settings):
 )
 def test_storage_that_is_not_shared_is_refused_before_any_run(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RAY_AUTH_TOKEN", WITH_TOKEN["RAY_AUTH_TOKEN"])
     with pytest.raises(imrl.ImrlError, match="storage that all nodes share"):
         imrl.sweep(out="/proc/self/cwd/study", ray_address=cluster[0])
     assert not list(tmp_path.rglob("checkpoint.pt"))
@@ -96,34 +103,36 @@ def test_a_task_uses_the_gpu_that_ray_gave_it(monkeypatch):
     assert workers._needs(config)["num_gpus"] == 1 and workers._ray_task(config, {}) == "cuda"
 
 
-def test_a_stopped_study_has_saved_its_runs_and_they_kept_its_wandb_mode(cluster, tiny, tmp_path):
+def test_a_stopped_study_has_saved_its_runs_and_they_kept_its_wandb_mode(
+    cluster, tiny, tmp_path, monkeypatch
+):
     env = tiny.pop("env")
     tiny |= {"frames": 10**8, "checkpoint_every": 10**8, "eval_every": 10**8, "log_every": 1}
     folder = RunFolder(tmp_path / env / "a" / "seed-0")
-    sweep = command(cluster[0], tmp_path, envs=env, setups="a=own_setups:slow", **tiny)
-    environ = WITH_TOKEN | {"WANDB_MODE": "offline"}
-    with subprocess.Popen(sweep, env=environ, cwd=Path(__file__).parent) as process:
-        while len(folder.read_rows()) < 2 and process.poll() is None:
-            time.sleep(0.02)
-        process.terminate()
-    assert process.returncode == 128 + signal.SIGTERM
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    once(monkeypatch, folder.read_rows, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Interrupted):
+        imrl.sweep(
+            out=tmp_path, ray_address=cluster[0], envs=env, setups="a=own_setups:slow", **tiny
+        )
     assert imrl.load(folder.path, allow_import=True).frames == folder.frames_logged()
     assert list(folder.path.glob("wandb/offline-run-*"))
 
 
-def test_a_study_survives_the_loss_of_a_node(cluster, tiny, short_frontier, tmp_path):
+def test_a_study_survives_the_loss_of_a_node(cluster, tiny, short_frontier, tmp_path, monkeypatch):
     (address, node), env = cluster, tiny.pop("env")
-    tiny |= {"eval_every": 10**6}
+    tiny |= {"eval_every": 10**6, "frames": 512}
     (tmp_path / "hold").touch()
     folders = [RunFolder(tmp_path / env / "a" / f"seed-{seed}") for seed in range(2)]
-    sweep = command(address, tmp_path, envs=env, setups="a=own_setups:held", seeds=2, **tiny)
-    with subprocess.Popen(sweep, env=WITH_TOKEN, cwd=Path(__file__).parent) as process:
-        while not all(folder.read_rows() for folder in folders) and process.poll() is None:
-            time.sleep(0.02)
+
+    def lose():
         assert not any(folder.summary.exists() for folder in folders)
         kill(node)
         (tmp_path / "hold").unlink()
-    assert process.returncode == 0
+
+    once(monkeypatch, lambda: all(folder.read_rows() for folder in folders), lose)
+    study = {"envs": env, "setups": "a=own_setups:held", "seeds": 2, "ray_address": address}
+    assert len(imrl.sweep(out=tmp_path, **study, **tiny).finished) == 2
     for seed, folder in enumerate(folders):
         unbroken = imrl.train(env=env, **tiny, seed=seed, out=tmp_path / str(seed), progress=False)
         resumed = imrl.load(folder.path, allow_import=True).policy

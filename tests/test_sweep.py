@@ -69,7 +69,7 @@ def test_one_number_of_any_type_is_a_count_of_seeds(count, tmp_path):
     assert [each.seed for each in configs] == [0, 1, 2]
 
 
-def test_a_schedule_must_be_asked_for_as_it_was_at_any_length(study):
+def test_a_schedule_must_be_asked_for_as_it_was_at_any_length(study, brisk):
     given = {"setups": "immarl", "anneal_start": 10, "free_frames": 0}
     (folder,) = [RunFolder(each.out) for each in plan(study | given)]
     lay_out(plan(study | given))

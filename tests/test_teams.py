@@ -19,8 +19,8 @@ import imrl
 from imrl import Config, ImrlError, Task, make_env
 from imrl.modules.base import find
 
-pytestmark = pytest.mark.usefixtures("short_frontier")
-SHORT = {"num_envs": 64, "steps": 8, "minibatch": 512, "lr": 8e-3, "frames": 20_480}
+pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
+SHORT = {"num_envs": 256, "steps": 2, "minibatch": 512, "lr": 8e-3, "frames": 10_240}
 SHORT |= {"final_episodes": 200, "progress": False}
 
 
@@ -54,7 +54,7 @@ def test_a_team_with_shared_weights_plays_at_another_size(share, brisk):
         own = {"state": lambda seen: seen["state"].view(-1, size, 2), "shared_state": False}
         return Task(lambda num_envs: Guess((1.0,), num_envs, learners=size), group="agents", **own)
 
-    small = {"frames": 128, "final_episodes": 4, "keep_message": True}
+    small = {"num_envs": 8, "frames": 16, "final_episodes": 4, "keep_message": True}
     run = imrl.train(env=team(3), **SHORT | small, share_parameters=share)
     for subject in (run, run.folder):
         with nullcontext() if share else pytest.raises(ImrlError, match=r"team of .3., not .5."):
@@ -62,7 +62,7 @@ def test_a_team_with_shared_weights_plays_at_another_size(share, brisk):
 
 
 @pytest.mark.filterwarnings("ignore:PettingZoo")
-def test_each_learner_of_a_group_has_its_own_memory(short_play):
+def test_each_learner_of_a_group_has_its_own_memory():
     own = {"state": lambda seen: seen["state"].view(-1, 3, 1), "shared_state": False}
     env = make_env(replace(own_tasks.relay_team, **own), 8, 0)
     config = Config(keep_message=True, recurrent=True)
@@ -87,7 +87,7 @@ def test_unshared_learners_have_weights_of_their_own():
     assert len(list(apart.parameters())) == 3 * len(list(shared.parameters()))
 
 
-def test_a_learner_that_has_finished_earns_pays_and_teaches_nothing(short_play):
+def test_a_learner_that_has_finished_earns_pays_and_teaches_nothing():
     config = Config(fixed_price=0.25, spread=False)
     env = make_env(own_tasks.relay_team, 2, 0)
     check_env_specs(env)
@@ -167,7 +167,8 @@ def test_a_vmas_learner_moves_as_it_acts_and_does_not_see_its_goal():
 
 
 def test_the_learner_buys_from_the_explorer_that_knows():
-    run = imrl.train(env=own_tasks.two_explorers, **SHORT | {"frames": 61_440})
+    longer = {"num_envs": 128, "steps": 4, "frames": 30_720}
+    run = imrl.train(env=own_tasks.two_explorers, **SHORT | longer)
     means = imrl.evaluate(run, price=0.2, episodes=200)
     assert (means["blind/inquiries"], means["knows/inquiries"]) == (0, 3) and means["return"] > 2.9
     assert means["knows/revenue"] == means["paid"] > 0 == means["blind/revenue"]

@@ -15,6 +15,7 @@ from torchrl.objectives.value import GAE
 
 import imrl
 
+pytestmark = pytest.mark.usefixtures("short_play")
 TERMS = ("loss_objective", "loss_critic", "loss_entropy")
 TEAM = imrl.Task(lambda num_envs: Guess(count=num_envs, learners=2), group="agents")
 KINDS = {

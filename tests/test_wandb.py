@@ -3,13 +3,13 @@
 import json
 import socket
 import subprocess
-import sys
 import time
 from contextlib import nullcontext
 
 import pytest
 import wandb
 from wandb.sdk.lib.config_util import save_config_file_from_dict
+from wandb.util import get_core_path
 
 import imrl
 from imrl.training import tracking
@@ -34,8 +34,9 @@ def no_account(monkeypatch, tmp_path):
 def read_back(folder):
     """The records of every offline run in `folder`, oldest first."""
     records = []
-    for run in sorted(folder.glob("wandb/offline-run-*")):
-        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", run]
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        command = [get_core_path(), "leet", "inspect", "--no-observability", "--json"]
+        command += ["--run-file", file, file.parents[1]]
         printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         records += map(json.loads, printed.splitlines())
     return records
@@ -103,7 +104,7 @@ def test_a_resumed_run_keeps_its_id_and_project(tiny, tmp_path, monkeypatch):
     ]
 
 
-def test_pictures_go_to_the_runs_own_id_and_only_when_asked(tiny, tmp_path):
+def test_pictures_go_to_the_runs_own_id_and_only_when_asked(tiny, tmp_path, small_film):
     run = imrl.train(**tiny | {"frames": 128}, wandb="disabled", out=tmp_path / "run")
     pictures = imrl.watch(run, episodes=1)
     assert not (pictures.save() / "wandb").exists()

@@ -20,7 +20,7 @@ from imrl.tasks import diagnosis
 from imrl.training.stage import staged
 from imrl.training.timeline import record
 
-pytestmark = pytest.mark.usefixtures("short_frontier", "short_play")
+pytestmark = pytest.mark.usefixtures("short_frontier", "short_play", "small_film")
 BRIEF = {"num_envs": 4, "steps": 4, "frames": 16, "final_episodes": 2, "eval_episodes": 2}
 
 
