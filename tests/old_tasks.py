@@ -61,6 +61,20 @@ class Masked(Call):
     masks = True
 
 
+class Warm(Call):
+    observation_space = spaces.Dict(calls=spaces.Discrete(4), heat=spaces.Box(0, 40, (8, 8)))
+
+    def look(self):
+        return {"calls": self.calls, "heat": np.full((8, 8), 20 + self.coins[0], np.float32)}
+
+
+class Bare(Call):
+    observation_space = spaces.Discrete(2)
+
+    def look(self):
+        return self.coins[0]
+
+
 class Pairs(EnvBase):
     """Two learners, who each call a coin of their own twice."""
 
@@ -107,6 +121,8 @@ sensor = imrl.Task(Call, observation="calls", state="side", message="side")
 explorers = imrl.Task(Call, observation="calls", explorers={"one": "coins", "other": "side"})
 reals = imrl.Task(Aim, observation="calls", state="side")
 team = imrl.Task(Pairs, group="agent")
+picture = imrl.Task(Warm, observation="calls", state="heat")
+bare = imrl.Task(Bare, observation=lambda x: 0.0 * x[:, None], state=whole, message=whole)
 
 # The release misread these.
 shifted = imrl.Task(Call, observation=lambda x: x["calls"][:, None].float(), state="side")

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections import deque
+from contextlib import closing
 
 import gymnasium
 import numpy as np
@@ -195,6 +196,16 @@ def test_levels_restrict_the_layouts():
         expected.add(encode_state(task).tobytes())
     states = make_env("MiniGrid-FourRooms-v0", 32, 0, levels=[3, 7]).reset()["state"]
     assert {state.numpy().tobytes() for state in states} == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"compiled": False}, {"compiled": False, "processes": 2}])
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_level_fixes_the_layout_and_not_what_happens_on_it(options):
+    with closing(make_env("MiniGrid-Dynamic-Obstacles-8x8-v0", 8, 0, [3], **options)) as env:
+        states = env.rollout(10, lambda state, observation: torch.zeros(8, dtype=torch.long))[
+            "state"
+        ]
+    assert [len(states[:, at].unique(dim=0)) for at in (0, -1)] == [1, 8]
 
 
 def test_new_layouts_keep_coming_and_a_full_reset_reuses_none(monkeypatch):

@@ -20,6 +20,7 @@ from imrl.nn import (
     Waves,
 )
 from imrl.nn.bag import one_hot
+from imrl.nn.encoders import pixel_moments
 from imrl.nn.standardise import moments
 
 
@@ -278,7 +279,49 @@ def test_a_rare_code_is_left_out_beside_a_reading_that_never_moved():
     sample = torch.zeros(800, 2)
     sample[::20, 0], sample[::2, 1] = 9999, 255
     mean, deviation = moments(sample)
-    assert (mean.tolist(), deviation[0]) == ([0, 127.5], 1)
+    assert (mean.tolist(), deviation[0]) == ([0, 127.5], 0)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.9])
+def test_a_common_code_is_left_out_though_the_readings_are_wide(share):
+    readings = 100 + 15 * torch.randn(4000)
+    found = moments(readings.where(torch.rand(4000) > share, -999))
+    assert [each.item() for each in found] == pytest.approx([100, 15], rel=0.1)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e-2, 1, 1e4])
+def test_a_number_that_moves_late_comes_to_its_own_unit(unit):
+    flat = torch.full((512, 1), 0.3 * unit)
+    standardise, readings = Standardise(*moments(flat)), flat + unit * torch.randn(512, 1)
+    for inputs in [flat] * 50 + [torch.cat([flat, torch.tensor([[9999e4]])])] + [readings] * 400:
+        found = standardise(inputs)
+    assert 0.5 < found.std() < 1.5
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1e30])
+def test_the_moments_follow_numbers_whose_squares_no_float32_holds(unit):
+    readings = unit * torch.randn(512, 1)
+    standardise = Standardise(torch.zeros(1), torch.tensor([3 * unit]))
+    for _ in range(1500):
+        standardise(readings)
+    assert standardise.deviation.item() / unit == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "at"), [((8, 9), 1), ((8, 9), 2), ((8, 8, 4), 3), ((2, 8, 8), 1)]
+)
+def test_parts_of_a_picture_with_unlike_units_each_get_their_own(shape, at):
+    noise = torch.randn(64, *shape)
+    pictures = noise.clone()
+    pictures.select(at, 0).mul_(300).add_(101_325)
+    mean, deviation = pixel_moments(pictures)
+    torch.testing.assert_close(((pictures - mean) / deviation).float(), noise, atol=0.2, rtol=0.2)
+
+
+def test_a_bright_spot_in_the_dark_is_one_picture():
+    pictures = torch.rand(64, 8, 8) / 1000
+    pictures[:, 3:5, 3:5] = torch.rand(64, 2, 2)
+    assert [each.shape for each in pixel_moments(pictures)] == [(), ()]
 
 
 def test_flags_levels_and_sparse_numbers_have_no_codes():
@@ -335,5 +378,5 @@ def test_encoders_take_what_users_compose_and_keep_their_own_moments():
     assert Network(parts, 2)({"a": torch.tensor([1])}).shape == (1, 2)
     ImageEncoder((8, 8), mean := torch.zeros(()), torch.ones(())).mean.fill_(1)
     assert mean == 0
-    with pytest.raises(ImrlError, match="deviation must be above 0"):
-        Standardise(torch.zeros(2), torch.tensor([1.0, 0]))
+    with pytest.raises(ImrlError, match="cannot be below 0"):
+        Standardise(torch.zeros(2), torch.tensor([1.0, -1]))

@@ -1,19 +1,25 @@
 """MiniGrid tasks of a user's own, whose shapes and objects the default encoders must cover."""
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Discrete
-from gymnasium.wrappers import TransformAction
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.wrappers import TransformAction, TransformObservation
+from minigrid.core.constants import OBJECT_TO_IDX
 from minigrid.core.grid import Grid
 from minigrid.core.mission import MissionSpace
-from minigrid.core.world_object import Ball, Goal, Key, WorldObj
+from minigrid.core.world_object import Ball, Goal, Key, Wall, WorldObj
 from minigrid.minigrid_env import MiniGridEnv
+from minigrid.wrappers import RGBImgPartialObsWrapper
 
 import imrl
 from imrl import make_env
 from imrl.envs import blank_env
 from imrl.envs.grid.tasks import encode_state
+
+pytestmark = pytest.mark.usefixtures("short_play")
 
 
 class Lamp(WorldObj):
@@ -61,9 +67,95 @@ def test_the_default_encoder_tells_apart_what_a_users_grid_can_show(source, key,
         (task := source()).reset()
         task.grid.set(*change)
         shown.append(encode_state(task) if key == "state" else task.gen_obs()["image"])
+    assert told_apart(env, key, shown)
+
+
+def told_apart(env, key, shown):
+    """Whether the default encoder of `key` tells two arrays apart, in `env` and in its stand-in."""
+    shown = torch.tensor(np.stack(shown)).to(env.observation_spec[key].dtype)
     for shapes in (env, blank_env(env.describe())):
         encoder = imrl.make_network(imrl.Config(), shapes, key, 1).encoder
-        assert not torch.allclose(*encoder(torch.tensor(np.stack(shown))))
+        if torch.allclose(*encoder(shown)):
+            return False
+    return True
+
+
+def adding(key, show):
+    """An empty room of 6 by 6, whose observation also has `show(env)` at `key`."""
+
+    def make():
+        env = gymnasium.make("MiniGrid-Empty-6x6-v0")
+        env.reset()
+        space = Dict({**env.observation_space, key: Box(0, 255, show(env).shape, np.uint8)})
+        return TransformObservation(env, lambda seen: seen | {key: show(env)}, space)
+
+    return make
+
+
+def test_a_state_of_the_users_own_is_read_to_its_last_column():
+    make = adding("state", lambda env: encode_state(env.unwrapped)[:-1])
+    shown = [make().reset()[0]["state"] for _ in range(2)]
+    shown[1][4, [1, 4]] = shown[1][4, [4, 1]]  # the goal moves up
+    assert told_apart(make_env(make, 2), "state", shown)
+
+
+@pytest.mark.parametrize("view", ["camera", lambda _, info: info["camera"]])
+def test_pixels_under_any_key_are_not_read_as_codes(view):
+    class Telling(gymnasium.Wrapper):
+        def reset(self, **options):
+            return (seen := self.env.reset(**options)[0]), seen
+
+        def step(self, action):
+            return *(outcome := self.env.step(action))[:4], outcome[0]
+
+    make = adding("camera", lambda env: env.unwrapped.get_frame(tile_size=2))
+    env = make_env(imrl.Task(lambda: Telling(make()), observation=view), 2)
+    green, blue = (np.tile(colour, (12, 12, 1)) for colour in ([0, 255, 0], [0, 0, 255]))
+    assert told_apart(env, "observation", [green, blue])
+
+
+def test_a_function_that_hands_on_its_input_shows_the_learner_no_state():
+    views = {"observation": lambda seen: seen, "state": lambda seen: seen["state"]}
+    env = make_env(imrl.Task(lambda: gymnasium.make("MiniGrid-Empty-5x5-v0"), **views), 2)
+    assert set(env.reset()["observation"].keys()) == {"direction", "image"}
+    assert env.observation_spec["observation", "direction"].space.n == 4
+    assert env.reset()["state"].shape == (2, 6, 5, 3)
+
+
+def test_what_a_wrapper_puts_on_the_grid_is_among_its_objects():
+    class Cued(gymnasium.Wrapper):
+        def reset(self, **options):
+            first = self.env.reset(**options)
+            spawn(self.unwrapped)
+            return first
+
+    env = make_env(lambda: Cued(gymnasium.make("MiniGrid-Empty-Random-6x6-v0")), 2)
+    assert {Key("red").encode(), Ball("blue").encode()} <= set(env.objects)
+
+
+def test_a_class_that_is_registered_again_has_its_new_objects(monkeypatch):
+    for thing in (Key("red"), Ball("blue")):
+        spec = EnvSpec("Room-v0", room(first=(3, 2, thing)))
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+        assert thing.encode() in make_env(spec.id, 1).objects
+
+
+def test_an_obstacle_of_the_users_own_keeps_its_rules(monkeypatch):
+    class Curtain(Wall):
+        def can_overlap(self):
+            return True
+
+    spec = EnvSpec(
+        "Gap-v0", "minigrid.envs:LavaGapEnv", kwargs={"size": 7, "obstacle_type": Curtain}
+    )
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    steps = make_env(spec.id, 8, 0).rollout(4, lambda state, observation: torch.full((8,), 2))
+    assert (steps["next", "state"][:, -1, 5, 1, 0] == OBJECT_TO_IDX["agent"]).all()
+
+
+def test_a_goal_in_words_is_refused_in_pixels_too():
+    with pytest.raises(imrl.ImrlError, match="mission text"):
+        make_env(lambda: RGBImgPartialObsWrapper(gymnasium.make("MiniGrid-Fetch-5x5-N2-v0"), 2), 2)
 
 
 def test_a_task_may_refuse_the_actions_that_its_wrapper_never_gives():

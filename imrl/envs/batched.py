@@ -104,7 +104,7 @@ class TaskEnv(EnvBase):
             "actions": asdict(engine.actions),
             "flags": list(engine.flags()),
             "objects": [list(each) for each in self.objects],
-            "grid": list(engine.spec["state"].shape[1:]) if self.on_grid else None,
+            "grid": list(engine.grid) if self.on_grid else None,
             "centred": engine.centred,
             "scales": list(self.scales),
         }

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Composite
 
 from imrl.envs.actions import Actions
 from imrl.envs.batched import TaskEnv
@@ -62,9 +62,7 @@ class BlankEngine(Engine):
         self.learners = tuple(description["learners"])
         self.objects = tuple(map(tuple, description["objects"]))
         self.centred = description.get("centred", True)
-        self.spec = Composite(shape=[count])
-        if description["grid"]:
-            self.spec["state"] = Unbounded((count, *description["grid"]))
+        self.grid, self.spec = tuple(description["grid"] or ()), Composite(shape=[count])
 
     def flags(self) -> dict[str, Array]:
         return {name: np.zeros((self.count, *self.learners, 1), np.bool_) for name in self.names}

@@ -29,10 +29,12 @@ class Engine:
     actions: Actions
     learners: tuple[int, ...] = ()
     objects: tuple[tuple[int, int, int], ...] = ()  # on MiniGrid, those that the task can show
-    centred = False  # its state can be read centred on the learner
+    grid: tuple[int, ...] = ()  # on MiniGrid, the shape of imrl's own state
+    centred = False  # that state can be read centred on the learner
     compiled = False
     renames = False  # the key "observation" may be all that there is, under another's name
     whole: str | None = None  # the key of the environment's own observation, if more was added
+    added: frozenset[str] = frozenset()  # the keys that were added, if its own is a dict
     resets_late = False  # an ended episode stays in view until the step after its restart
     first: Any = None  # the first environment that was made for it
     generators: list[Any] | None = None

@@ -32,7 +32,7 @@ class ForkedEngine(Engine):
                 "this system cannot fork a process, so it can step environments in only one."
             )
         super().__init__(engine.count)
-        for name in ("spec", "actions", "objects", "centred", "starts", "first"):
+        for name in ("spec", "actions", "objects", "grid", "centred", "starts", "first"):
             setattr(self, name, getattr(engine, name))
         context, processes = multiprocessing.get_context("fork"), min(processes, self.count)
         edges = [self.count * at // processes for at in range(processes + 1)]

@@ -37,7 +37,7 @@ MAX_LEVELS = 100_000
 
 _TWICE = "the factory returned one environment twice. It must make a new one at each call."
 _announced: set[str] = set()
-_contents: dict[str, Contents] = {}  # of MiniGrid ids, by all that the registry says of each
+_contents: dict[Any, Contents] = {}  # of MiniGrid ids, by all that the registry says of each
 _engines: WeakSet[Engine] = WeakSet()  # those that are in use
 
 
@@ -237,26 +237,28 @@ def _with_others(task: Task, first: gymnasium.Env, count: int) -> list[gymnasium
 
 def _grid_engine(task: Task, first: gymnasium.Env, count: int) -> Engine:
     name, by_id = task.measured["name"], isinstance(task.source, str)
-    known, key = (_contents, repr(first.spec)) if by_id else (task.measured, "contents")
+    registered: Any = repr(first.spec), type(first.unwrapped)  # which a notebook may define again
+    known, key = (_contents, registered) if by_id else (task.measured, "contents")
     if key not in known:
         with seeded(0), closing(_maker(task.source, count)()) as spare:  # play may leave a mark
             known[key] = contents_of(spare, name)
     contents = known[key]
-    if contents.worded and contents.codes and (task.observation is None or is_bare(first)):
+    if contents.worded and (task.observation is None or is_bare(first)):
         raise ImrlError(
             f"{name} states its goal in its mission text, which is not part of the observation, "
             "so no learner could know what to do. Choose a task with a fixed goal."
         )
-    engine: Engine
+    engine: CompiledEngine | MiniGridEngine
     if task.compiled and by_id and is_compiled(first):
         engine = CompiledEngine(first, count, task.levels)
     else:
         envs, alone = _with_others(task, first, count), by_id and is_bare(first)
-        engine = MiniGridEngine(envs, task.levels, codes=contents.codes, alone=alone)
+        engine = MiniGridEngine(envs, task.levels, contents.pictures, alone=alone)
         if task.compiled and name not in _announced:
             _announced.add(name)
             logging.getLogger("imrl").warning("%s runs on MiniGrid itself: the slow path.", name)
     engine.objects, engine.centred = contents.objects, contents.centred
+    engine.grid = engine.grids.shape[1:]
     return engine
 
 

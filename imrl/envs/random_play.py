@@ -92,7 +92,8 @@ def play(views: Views) -> RandomPlay:
 def _is_blurred(sample: Tensor) -> bool:
     """Whether float32 has under 1,000 values to a number's deviation, or to 1 if it has none."""
     mean, deviation = moments(sample)
-    return bool((mean.abs() * torch.finfo(torch.float32).eps > deviation / 1000).any())
+    step = mean.abs() * torch.finfo(torch.float32).eps
+    return bool((step > deviation.where(deviation > 0, 1) / 1000).any())
 
 
 def _scales(rewards: Array, ends: Array, played: Array, gamma: float) -> Scales:

@@ -181,7 +181,7 @@ def _lens(engine: Engine, key: NestedKey, view: View, learners: tuple[int, ...])
     engine.info.used.clear()
     value = pick(seen, engine.info)
     # What a function makes is numbers. One that hands the observation on keeps its categories.
-    origin = () if value is seen else origin
+    origin = () if value is seen or isinstance(value, _Own) else origin
     # `info` has no space, and a number there may be an integer at first and a real one later.
     untyped = bool(engine.info.used)
 
@@ -206,6 +206,7 @@ def _lens(engine: Engine, key: NestedKey, view: View, learners: tuple[int, ...])
                 return Form(name, shape, "int64", sizes, start)
             return Form(name, shape, "int64", int(spec.space.n), start)
         dtype = "float64" if untyped and dtype in ("int64", "bool") else dtype
+        dtype = "int16" if untyped and dtype == "uint8" and engine.objects else dtype  # not codes
         return Form(name, shape, _WIDER.get(dtype, dtype))
 
     plain = engine.compiled and not callable(view) and isinstance(value, Tensor)
@@ -287,7 +288,7 @@ def _one_row(mask: Any, learners: tuple[int, ...]) -> np.ndarray:
 def _pick(engine: Engine, key: NestedKey, view: View) -> tuple[Pick, Any]:
     """How to take `view`, and its path in the observation: one, a dict of them, or `None`."""
     if callable(view):
-        return partial(_by_function, view, engine.whole, _takes_info(view)), None
+        return partial(_by_function, view, engine.whole, engine.added, _takes_info(view)), None
     if isinstance(view, list):
         if not view or not all(isinstance(each, str | tuple) for each in view):
             raise ImrlError(
@@ -311,8 +312,23 @@ def _pick(engine: Engine, key: NestedKey, view: View) -> tuple[Pick, Any]:
     raise ImrlError(f"the key {view!r} cannot be read for {key!r}: {cause}")
 
 
-def _by_function(view: Any, whole: Any, takes_info: bool, seen: Any, info: Any) -> Any:
-    return view(seen if whole is None else seen[whole], *[info] * takes_info)
+class _Own(dict[str, Any]):
+    """An environment's own entries. Those that were `added` are there only to one who names them.
+
+    Otherwise a function that hands on all that it gets would show the learner the state.
+    """
+
+    def __init__(self, seen: dict[str, Any], added: frozenset[str]) -> None:
+        super().__init__({name: each for name, each in seen.items() if name not in added})
+        self.seen = seen
+
+    def __missing__(self, name: str) -> Any:
+        return self.seen[name]
+
+
+def _by_function(view: Any, whole: Any, added: Any, takes_info: bool, seen: Any, info: Any) -> Any:
+    own = seen[whole] if whole else _Own(seen, added) if added else seen
+    return view(own, *[info] * takes_info)
 
 
 def _by_names(picks: dict[str, Pick], *both: Any) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
 from imrl.nn.network import leading
-from imrl.nn.standardise import LARGEST, Standardise
+from imrl.nn.standardise import LARGEST, Standardise, moments
 
 PIXEL_CODE = 256  # deviations, at least; a few bright pixels can lie far out, and be real
+UNLIKE = 10  # times less deviation than the whole picture has, in a part with a unit of its own
 AT_ONCE = 512  # pictures, since a whole batch of them as floats would double the peak memory
 SMALLEST = 8  # pixels a side; an array that is smaller is read as a vector
 
@@ -85,13 +86,30 @@ def _channels_last(shape: Sequence[int]) -> bool:
     return len(shape) == 3 and shape[2] < shape[0]
 
 
+def pixel_moments(pictures: Tensor) -> tuple[Tensor, Tensor]:
+    """One mean and one deviation for a sample of pictures, unless their parts have unlike units.
+
+    The channels of colour and depth have those, as do the columns of a window of readings. A bright
+    spot in the dark makes both rows and columns unlike, and is left as it is.
+    """
+    found = moments(pictures.flatten(), PIXEL_CODE)
+    unlike = []
+    for at in range(1, pictures.ndim) if pictures.dtype is not torch.uint8 else ():
+        mean, deviation = moments(pictures.movedim(at, -1).flatten(0, -2), PIXEL_CODE)
+        if ((deviation > 0) & (UNLIKE * deviation < found[1])).any():
+            shape = -1, *[1] * (pictures.ndim - 1 - at)
+            unlike.append((mean.view(shape), deviation.view(shape)))
+    mean, deviation = unlike[0] if len(unlike) == 1 else found
+    return mean, deviation.where(deviation > 0, 1)
+
+
 class ImageEncoder(nn.Module):
     """Convolutions that halve a picture until it is small, then a linear layer.
 
     Args:
         shape: `[H, W]`, `[H, W, C]` or `[C, H, W]`. The shorter end is taken for the channels.
-        mean, deviation: of a pixel's numbers, which are standardised. One that is over 256
-            deviations out is taken for a failed reading's code, and read as ten.
+        mean, deviation: of the pixels, in any shape that broadcasts to theirs. A number that is
+            over 256 deviations out is taken for a failed reading's code, and read as ten.
     """
 
     mean: Tensor
@@ -102,8 +120,8 @@ class ImageEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.hidden = tuple(shape), hidden
-        self.register_buffer("mean", mean.float().clone())
-        self.register_buffer("deviation", deviation.float().clone())
+        self.register_buffer("mean", mean.float().expand(self.shape).clone())
+        self.register_buffer("deviation", deviation.float().expand(self.shape).clone())
         channels, *sides = (1, *shape)[-3:] if not _channels_last(shape) else (shape[2], *shape[:2])
         self.layers = nn.Sequential()
         while min(sides) >= SMALLEST:

@@ -30,7 +30,8 @@ class Standardise(nn.Module):
     a tenth of its first value. The moves die away, so that they do not outlast the learning.
 
     Args:
-        mean, deviation: first estimates, in the input's shape.
+        mean, deviation: first estimates, in the input's shape. A deviation of 0 is unknown: it is
+            taken from that number's first move, or is 1 if that is larger.
     """
 
     mean: Tensor
@@ -40,53 +41,55 @@ class Standardise(nn.Module):
 
     def __init__(self, mean: Tensor, deviation: Tensor) -> None:
         super().__init__()
-        if not (deviation > 0).all():
-            raise ImrlError("each deviation must be above 0. Give 1 for a number that never moves.")
-        self.shape = tuple(mean.shape)
+        if not (deviation >= 0).all():
+            raise ImrlError("a deviation cannot be below 0. Give 0 for one that is not known.")
+        self.shape, deviation = tuple(mean.shape), deviation.flatten().float()
         self.register_buffer("mean", mean.flatten().double().clone())  # an offset may be large
-        self.register_buffer("deviation", deviation.flatten().float().clone())
-        self.register_buffer("narrowest", self.deviation / LARGEST)
+        self.register_buffer("deviation", deviation.where(deviation > 0, 1))
+        self.register_buffer("narrowest", deviation / LARGEST)
         self.register_buffer("momentum", torch.tensor(MOMENTUM))
 
     def forward(self, inputs: Tensor) -> Tensor:
         batch = leading(inputs, self.shape)
         flat = inputs.reshape(*batch, len(self.mean)).to(self.mean.dtype)
-        centred = (flat - self.mean).to(self.deviation.dtype)
-        z = centred / self.deviation.clone()  # which `_follow` changes before the backward pass
+        z = (flat - self.mean).to(self.deviation.dtype) / self.deviation.clone()
         if self.training and torch.is_grad_enabled() and math.prod(batch) >= FEWEST:
-            self._follow(centred.detach().flatten(0, -2))
+            self._follow(z.detach().flatten(0, -2))  # which changes the deviation in place
         return nn.functional.softsign(z.clamp(-ENDLESS, ENDLESS) / LARGEST) * LARGEST
 
-    def _follow(self, centred: Tensor) -> None:
-        extreme = (centred == centred.amax(0)) | (centred == centred.amin(0))
-        code = extreme & (centred.abs() > CODE * self.deviation)
-        farthest = OUTLIER * self.deviation
-        centred = centred.clamp(-farthest, farthest)
-        self.mean.add_(self.momentum * centred.where(~code, 0).mean(0))
-        width = centred.where(~code, self.deviation).square().mean(0).sqrt()
-        self.deviation.copy_(self.deviation.lerp(width, self.momentum).maximum(self.narrowest))
+    def _follow(self, z: Tensor) -> None:
+        code = ((z == z.amax(0)) | (z == z.amin(0))) & (z.abs() > CODE)
+        z = z.clamp(-OUTLIER, OUTLIER).where(~code, 0)
+        self.mean.add_(self.momentum * self.deviation * z.mean(0))
+        width = (z.square() + code).mean(0).sqrt()
+        followed = self.deviation.lerp(self.deviation * width, self.momentum)
+        reach, unknown = z.abs().amax(0), self.narrowest == 0
+        first = unknown & _moved(self.mean, reach)
+        guessed = reach.clamp(max=1).where(first, 1)
+        self.deviation.copy_(guessed.where(unknown, followed.maximum(self.narrowest)))
+        self.narrowest.copy_((guessed / LARGEST).where(first, self.narrowest))
         self.momentum.mul_(FADING)
 
 
 def moments(sample: Tensor, fence: float = CODE) -> tuple[Tensor, Tensor]:
     """The mean and the deviation along the first dimension, less any code past `fence` deviations.
 
-    A number that never moved has a deviation of 1.
+    A number that never moved has a deviation of 0.
     """
     sample = sample.double()
     deviation, mean = torch.std_mean(sample, 0)
-    deviation = deviation.where(_moved(mean, deviation), 1)
+    deviation = deviation.where(_moved(mean, deviation), 0)
     top, bottom = sample == sample.amax(0), sample == sample.amin(0)
     for code in (top, bottom, top | bottom):
         rest, share = sample.where(~code, torch.nan), (~code).double().mean(0)
         middle = rest.nanmean(0)
         width = (rest - middle).square().nanmean(0).sqrt()
         moved = _moved(middle, width)
-        width = width.where(moved, 1)
-        # A common one must lie farther out, or sparse numbers would mostly sit at the limit.
-        far = (sample - middle).abs() * share.square() > fence * width
+        # A common 0 must lie farther out, or sparse numbers would mostly sit at the limit.
+        distance = (sample - middle).abs() * share.square().where(sample == 0, 1)
+        far = distance > fence * width.where(moved, 1)
         found = (far | ~code).all(0) & (moved | (share > USUAL))
-        mean, deviation = middle.where(found, mean), width.where(found, deviation)
+        mean, deviation = middle.where(found, mean), (width * moved).where(found, deviation)
     return mean, deviation
 
 

@@ -77,7 +77,7 @@ def _encoders(
     for each in spec.values(True, True) if isinstance(spec, Composite) else [spec]:
         shape, numbers = tuple(each.shape[lead:]), each.shape[lead:].numel()
         if env.on_grid and each.dtype is torch.uint8 and len(shape) == 3:
-            kinds, whole = len(env.objects) + 1, shape == env.engine.spec["state"].shape[1:]
+            kinds, whole = len(env.objects) + 1, shape == env.engine.grid
             if whole and config.encoder == "cnn":
                 yield numbers, numbers * (kinds + 12) // 3
             else:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -14,8 +15,10 @@ from torchrl.data import Unbounded
 
 from imrl.config import Config
 from imrl.envs import Scales, TaskEnv
+from imrl.envs.forms import spec_of
 from imrl.envs.grid.tasks import COMPILED, Triple, contents_of, is_bare, is_minigrid, world
 from imrl.envs.sources import layers
+from imrl.envs.views import views_of
 from imrl.errors import ImrlError
 from imrl.modules import (
     ActionMemory,
@@ -29,7 +32,7 @@ from imrl.modules import (
     advance_schedules,
 )
 from imrl.modules.base import find, keys_of
-from imrl.nn import Network, VectorEncoder
+from imrl.nn import ImageEncoder, Network, VectorEncoder
 from imrl.training import format_1
 from imrl.training.folder import RunFolder
 from imrl.training.setups import context_of
@@ -151,7 +154,18 @@ def migration(folder: RunFolder, state: dict[str, Any], env: TaskEnv) -> Migrati
             if isinstance(form.sizes, list) and len(form.shape) == 3:
                 spec[key] = Unbounded(spec[key].shape, dtype=spec[key].dtype)
         env.observation_spec = spec
+    if callable(env.task.message) and env.is_one_hot(env.sets[0].message):
+        _sell_the_index(env)
     return needed
+
+
+def _sell_the_index(env: TaskEnv) -> None:
+    """Format 1 read a message as numbers even if its function only handed a category on."""
+    key, task = env.sets[0].message, replace(env.task, message=torch.clone)
+    task.measured.update(env.task.measured)
+    env.views.lenses[key] = lens = views_of(task, env.engine).lenses[key]
+    spec = spec_of(lens.forms, (*env.batch_size, *lens.learners))
+    env.task, env.observation_spec = task, env.observation_spec.clone().set(key, spec)
 
 
 def _was_grid(env: TaskEnv) -> bool:
@@ -202,6 +216,10 @@ class _Weights:
             state = dict(zip(("mean", "deviation", "narrowest"), moments, strict=True))
             standardise.load_state_dict(state | {"momentum": self.take("momentum")})
             layer.load_state_dict({"weight": table[:-1].T, "bias": table[-1]})
+        elif isinstance(module, ImageEncoder):
+            for moment in ("mean", "deviation"):
+                module.get_buffer(moment).copy_(self.take(moment))
+            self.fill(module.layers, None)
         elif isinstance(module, MosaicCritic):  # its own buffers are new, and start neutral
             self.fill(module.nets, None)
             module.origins.fill_(1e-30)  # 0 would mark it as not yet fitted

@@ -25,7 +25,7 @@ from imrl.nn import (
     PerLearner,
     VectorEncoder,
 )
-from imrl.nn.encoders import PIXEL_CODE, is_image
+from imrl.nn.encoders import is_image, pixel_moments
 from imrl.nn.standardise import moments
 
 
@@ -97,7 +97,7 @@ def _encoder(
         part = partial(_encoder, config, env, lead=lead, hidden=hidden)
         return DictEncoder({name: part(path=(*path, name)) for name in sorted(spec.keys())})
     if env.on_grid and spec.dtype is torch.uint8 and len(shape) == 3 and shape[-1] == 3:
-        whole = shape == env.engine.spec["state"].shape[1:]
+        whole = shape == env.engine.grid
         if whole and config.encoder == "cnn":
             return ConvEncoder(shape, env.objects, hidden)
         return GridEncoder(shape, env.objects, hidden, centred=whole and env.engine.centred)
@@ -108,6 +108,5 @@ def _encoder(
     sample = env.random_play.views[path].flatten(0, lead - 1)
     rows_are_learners = len(shape) == 2 and shape[:1] == env.learners
     if is_image(shape) and not rows_are_learners:
-        pixels = sample[:: len(sample) // 64 + 1].flatten()
-        return ImageEncoder(shape, *moments(pixels, PIXEL_CODE), hidden)
+        return ImageEncoder(shape, *pixel_moments(sample[:: len(sample) // 64 + 1]), hidden)
     return VectorEncoder(*moments(sample), hidden)

@@ -97,21 +97,28 @@ class MiniGridEngine(InTurnEngine):
     """MiniGrid itself, under its wrappers. It adds an `"observation"` and a `"state"`.
 
     Args:
-        codes: whether the image holds MiniGrid's codes, and not pixels or the like.
+        pictures: the paths of the arrays whose bytes are not MiniGrid's codes.
         alone: show only those two, as the compiled engine does.
     """
 
     def __init__(
-        self, envs: list[gymnasium.Env], levels: Sequence[int] | None, *, codes: bool, alone: bool
+        self,
+        envs: list[gymnasium.Env],
+        levels: Sequence[int] | None,
+        pictures: frozenset[tuple[str, ...]],
+        *,
+        alone: bool,
     ) -> None:
         super().__init__(envs)
-        self.levels, self.codes, self.alone = levels, codes, alone
+        self.levels, self.pictures, self.alone = levels, pictures, alone
         self.reseeds = any(isinstance(each, ReseedWrapper) for each in layers(envs[0]))
         task = world(envs[0])
         self.grids = np.zeros((self.count, task.width + 1, task.height, 3), np.uint8)
         # A function that was written for one array must not be handed a dict with the state.
         self.whole = None if isinstance(self.spec, Composite) else "observation"
         added = self._added(self.spec, Unbounded(self.grids.shape))
+        if not (alone or self.whole):
+            self.added = frozenset(added.keys() - self.spec.keys())
         self.spec = Composite(added, shape=[self.count])
 
     def _seeds(self, count: int, *, fresh: bool) -> Sequence[int | None]:
@@ -121,6 +128,8 @@ class MiniGridEngine(InTurnEngine):
 
     def restart(self, which: np.ndarray, *, fresh: bool) -> None:
         super().restart(which, fresh=fresh)
+        for at in which.tolist() if self.levels else ():  # a level fixes only the layout
+            world(self.envs[at]).np_random = np.random.default_rng(self.rng.integers(2**63))
         self._encode(which)
 
     def step(self, actions: np.ndarray) -> Outcome:
@@ -133,11 +142,13 @@ class MiniGridEngine(InTurnEngine):
             self.grids[at] = encode_state(world(self.envs[at]))
 
     def look(self) -> Any:
-        seen = self._added(super().look(), torch.from_numpy(self.grids[self.own]))
-        if not self.codes:  # on MiniGrid, bytes would be read as codes
-            for key in seen.keys() & {"observation", "image"}:
-                seen[key] = seen[key].short() if seen[key].dtype is torch.uint8 else seen[key]
-        return seen
+        return self._added(self._widened(super().look()), torch.from_numpy(self.grids[self.own]))
+
+    def _widened(self, seen: Any, path: tuple[str, ...] = ()) -> Any:
+        """On MiniGrid, bytes are read as codes."""
+        if isinstance(seen, dict):
+            return {name: self._widened(each, (*path, name)) for name, each in seen.items()}
+        return seen.short() if path in self.pictures else seen
 
     def _added(self, given: Any, state: Any) -> dict[str, Any]:
         image = image_of(given)

@@ -14,6 +14,7 @@ from minigrid.core.world_object import WorldObj
 from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
 from minigrid.minigrid_env import MiniGridEnv
 
+from imrl.envs.forms import leaves
 from imrl.envs.grid.kernels import AGENT, BOX, DOOR, EMPTY, VIEW, WALL
 from imrl.envs.sources import layers
 from imrl.errors import ImrlError
@@ -42,6 +43,7 @@ _GOAL_IN_GRID = (
     envs.UnlockPickupEnv,
 )
 _SAMPLED_LEVELS, _SAMPLED_STEPS = 32, 48
+_LIBRARIES = ("minigrid.", "gymnasium.")
 _STATES = 8  # that an encoder tells apart
 _UNSEEN, _OUTSIDE = (0, 0, 0), (2, 5, 0)
 
@@ -49,13 +51,16 @@ Triple = tuple[int, int, int]
 
 
 class Contents(NamedTuple):
-    """What a task can show, whether its image holds codes, and whether its goal is in words.
+    """What a task can show, and whether its image holds `codes`.
 
-    Its state can be read `centred` if only walls are on its edge, and no view has the same shape.
+    `pictures` has the paths of the arrays of bytes that hold something else. It is `worded` if its
+    goal is in words that its image lacks. Its state can be read `centred` if only walls are on its
+    edge, and no view has the same shape.
     """
 
     objects: tuple[Triple, ...]
     codes: bool
+    pictures: frozenset[tuple[str, ...]]
     worded: bool
     centred: bool
 
@@ -81,7 +86,10 @@ def is_compiled(env: gymnasium.Env) -> bool:
     """Whether the compiled engine has all of this task's rules."""
     task = world(env)
     patched = any(callable(getattr(type(task), name, None)) for name in vars(task))
-    return type(task) in COMPILED and task.agent_view_size == VIEW and is_bare(env) and not patched
+    obstacle = getattr(task, "obstacle_type", None)
+    stock = not callable(obstacle) or getattr(obstacle, "__module__", None) == WorldObj.__module__
+    usual = type(task) in COMPILED and task.agent_view_size == VIEW
+    return usual and stock and is_bare(env) and not patched
 
 
 def image_of(seen: Any) -> Any:
@@ -93,14 +101,15 @@ def contents_of(env: gymnasium.Env, name: str, *, played: bool = True) -> Conten
     """Look through some of the task's levels, and at what may appear as they are `played`."""
     task, missions, seen, edge = world(env), set(), set[Triple](), set[int]()
     # In MiniGrid's own tasks, nothing appears that a reset does not tell of.
-    steps = _SAMPLED_STEPS if played and not type(task).__module__.startswith("minigrid.") else 0
+    stock = all(type(each).__module__.startswith(_LIBRARIES) for each in layers(env))
+    player, steps = (env, _SAMPLED_STEPS) if played and not stock else (task, 0)
     for seed in range(_SAMPLED_LEVELS):
         try:
-            task.reset(seed=seed)
+            player.reset(seed=seed)
         except (ImportError, gymnasium.error.Error) as error:
             raise ImrlError(f"{name} cannot be built: {error}") from error
         missions.add(task.mission)
-        for _ in _moments(task, seed, steps):
+        for _ in _moments(player, seed, steps):
             cells = [cell for cell in task.grid.grid if cell is not None]
             cells += [cell.contains for cell in cells if cell.contains is not None]
             seen |= {cell.encode() for cell in cells} | {_encode(cell) for cell in cells}
@@ -118,17 +127,26 @@ def contents_of(env: gymnasium.Env, name: str, *, played: bool = True) -> Conten
             for colour in (colours if len(colours) == 1 else COLOR_TO_IDX.values())
             for state in (STATE_TO_IDX.values() if kind == DOOR else states)
         }
-    image = np.asarray(image_of(env.reset()[0]))
-    shown = set(map(tuple, image.reshape(-1, 3).tolist())) if image.shape[2:] == (3,) else set()
+    first = env.reset()[0]
+    image = np.asarray(image_of(first))
+    arrays = {at: x for at, x in leaves(first if played else image) if isinstance(x, np.ndarray)}
     poses = {(AGENT, 0, heading) for heading in range(4)}
-    codes = bool(shown) and shown <= objects | poses | {_UNSEEN, _OUTSIDE, _encode(None)}
-    objects |= poses if codes and shown & poses else set()
-    worded = varies or isinstance(task, RoomGridLevel)
-    centred = edge <= {EMPTY, WALL} and image.shape != (task.width + 1, task.height, 3)
-    return Contents(tuple(sorted(objects)), codes, worded, centred)
+    known = objects | poses | {_UNSEEN, _OUTSIDE, _encode(None)}
+    coded = {at: shown for at, x in arrays.items() if (shown := _triples(x)) and shown <= known}
+    objects |= poses if any(shown & poses for shown in coded.values()) else set()
+    codes = not coded.keys().isdisjoint([(), ("image",)])
+    pictures = {at for at, x in arrays.items() if x.dtype == np.uint8 and at not in coded}
+    worded = (varies or isinstance(task, RoomGridLevel)) and image.ndim == 3
+    alike = any(each.shape == (task.width + 1, task.height, 3) for each in arrays.values())
+    centred = edge <= {EMPTY, WALL} and not alike
+    return Contents(tuple(sorted(objects)), codes, frozenset(pictures), worded, centred)
 
 
-def _moments(task: MiniGridEnv, seed: int, steps: int) -> Iterator[None]:
+def _triples(array: np.ndarray) -> set[Triple]:
+    return set(map(tuple, array.reshape(-1, 3).tolist())) if array.shape[2:] == (3,) else set()
+
+
+def _moments(task: gymnasium.Env, seed: int, steps: int) -> Iterator[None]:
     """Pauses now, and after each of up to `steps` random ones, which are the same at every call."""
     yield
     if steps:
