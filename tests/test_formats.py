@@ -21,7 +21,7 @@ from imrl.training.trainer import Trainer
 pytestmark = pytest.mark.usefixtures("short_frontier")
 FIXTURES = Path(__file__).parent / "fixtures"
 RIGHT = """minigrid paper standard vectors categories kept gru budget team explorers sensor reading
-reals own"""
+reals picture bare own"""
 MISREAD = {
     "shifted": "shifted",
     "digits": "last digits",
@@ -155,6 +155,12 @@ def test_an_old_run_whose_label_did_not_name_its_task_resumes_on_the_object(copy
     assert imrl.train(**again).frames >= again["frames"]
 
 
+def test_an_old_run_on_a_torchrl_class_resumes_on_it(copy, brisk):
+    config = (folder := copy("team")) / "config.json"
+    config.write_text(json.dumps(read_json(config) | {"env": "<_EnvPostInit>"}))  # its metaclass
+    assert imrl.train(resume=folder, env=old_tasks.team, frames=2304).frames == 2304
+
+
 def test_a_resumed_old_run_keeps_its_budget_and_old_result_and_is_named_by_its_old_settings(copy):
     before = contents(folder := copy("budget"))
     del before["outputs.pt"]
@@ -164,7 +170,7 @@ def test_a_resumed_old_run_keeps_its_budget_and_old_result_and_is_named_by_its_o
     assert read_json(folder / "config.json")["format_version"] == 2
     names = set(imrl.report(folder, FIXTURES / "c623502" / "budget").table["setup"])
     (name,) = (each for each in names if "format=1,2" in each)
-    assert len(names) == 2 and "channel_cost" not in name
+    assert len(names) == 2 and "channel_cost" not in name and "warmup" not in name
 
 
 def test_a_kill_between_the_new_settings_and_the_new_weights_loses_nothing(copy, monkeypatch):

@@ -92,6 +92,10 @@ def test_a_later_sweep_has_the_variables_of_its_own_time_and_a_fixed_batch_its_s
         assert error.splitlines()[-1] == f"RuntimeError: {word} 3"
 
 
+def test_a_studys_group_is_its_folders_name_however_that_is_reached(tmp_path):
+    assert {each.wandb_group for each in plan({"out": tmp_path / "a" / "b" / ".."})} == {"a"}
+
+
 def test_no_name_leads_out_of_the_studys_folder(tmp_path):
     for config in plan(
         {"envs": ["..", "../x"], "setups": ["../..=a:b", "..=a:b"], "out": tmp_path}

@@ -143,6 +143,7 @@ def test_a_sweeps_values_stand_in_for_settings_not_given(tiny, tmp_path, monkeyp
     assert (run.config.lr, run.config.gamma, run.config.hidden) == (1e-05, 0.75, 12)
     records = read_back(tmp_path if opened else run.folder)
     assert of_type(records, "run")[0]["run_id"] == "trial"
+    assert RunFolder(run.folder).read_config()[1] == "trial"  # for when it is resumed
     assert metrics(records)[-1]["frames"] == 1024
 
 

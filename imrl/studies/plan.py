@@ -50,7 +50,10 @@ def plan(settings: dict[str, Any]) -> list[Config]:
     if isinstance(settings["seeds"], Real):
         settings["seeds"] = range(whole("seeds", settings["seeds"]))
     root = Path(out).expanduser().absolute()
-    fixed = {"wandb_group": root.name, "wandb_tags": settings.pop("wandb_tags", ())}
+    fixed = {
+        "wandb_group": Path(os.path.normpath(root)).name,
+        "wandb_tags": settings.pop("wandb_tags", ()),
+    }
 
     axes = {AXES.get(name, name): _values(name, given) for name, given in settings.items()}
     if (size := math.prod(map(len, axes.values()))) > MAX_RUNS:

@@ -78,11 +78,12 @@ def _chosen(settings: dict[str, Any]) -> Variant:
 def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if "format_version" not in settings:
         return format_1.defaults()
-    preset, frames = "paper" if settings.get("preset") == "paper" else "default", settings["frames"]
+    preset = "paper" if settings.get("preset") == "paper" else "default"
+    # Free episodes keep the schedule of the run's first length, unless it was shortened.
+    frames = min([settings["frames"], *settings.get("earlier_frames", ())])
     if settings["format_version"] == 1:
         return format_1.defaults(preset, frames)
-    # Free episodes keep the schedule of the run's first length, unless it was shortened.
-    config = Config(preset=preset, frames=min([frames, *settings.get("earlier_frames", ())]))
+    config = Config(preset=preset, frames=frames)
     spread = config.spread or settings.get("budget") is not None
     return config.model_dump() | {"free_frames": config.free_end, "spread": spread}
 

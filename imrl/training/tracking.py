@@ -43,6 +43,11 @@ def sweep_settings() -> dict[str, Any]:
     return {name: value for name, value in named.items() if name in Config.model_fields}
 
 
+def trial_id() -> str | None:
+    """The id that a W&B sweep gives this process's run, whichever it asks for."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
 def _mode(config: Config) -> str:
     # A sweep chooses its next trial by the results that reach the service.
     default = "online" if os.environ.get("WANDB_SWEEP_ID") else "offline"

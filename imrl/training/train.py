@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from inspect import getattr_static
 from typing import Any
 
 from imrl.config import BASELINES, MOVABLE, PAYMENTS, Config, env_name, is_unnamed
@@ -27,7 +28,7 @@ from imrl.training.own import objects, require_critic, setup_name, stored_factor
 from imrl.training.run import Run
 from imrl.training.setups import Factory, checked
 from imrl.training.threads import threads
-from imrl.training.tracking import placed, sweep_settings
+from imrl.training.tracking import placed, sweep_settings, trial_id
 from imrl.training.trainer import Trainer
 
 
@@ -91,7 +92,7 @@ def _start(
         with folder.locked():
             folder.require_unused()
             record_task(folder, env)
-            folder.write_config(config, objects=objects(setup, critic))
+            folder.write_config(config, trial_id(), objects=objects(setup, critic))
             write_checkpoint(folder, trainer.state_dict())
             return loop(trainer, folder).run()
 
@@ -113,9 +114,10 @@ def _resume(
     source = stored.env if given is None else given
     fixed = settings.keys() - MOVABLE - {"frames"}
     # A name to import may no longer lead anywhere, and an object is known by what it does.
-    # Format 1 labelled every class alike, and every function.
+    # Format 1 labelled a class or a function by its type.
+    by_type = type(getattr_static(given, "source", given)).__name__
     renamable = ":" in stored.env or (is_unnamed(stored.env) and folder.task.exists())
-    renamable = renamable or stored.env in ("<type>", "<function>", "<ABCMeta>")
+    renamable = renamable or stored.env in ("<type>", "<function>", "<ABCMeta>", f"<{by_type}>")
     if given is not None and env_name(given) != stored.env and not renamable:
         fixed.add("env")
     if fixed:
