@@ -155,6 +155,12 @@ def test_an_old_run_whose_label_did_not_name_its_task_resumes_on_the_object(copy
     assert imrl.train(**again).frames >= again["frames"]
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_an_old_run_that_bought_an_index_resumes_on_several_processes(copy, brisk):
+    run = imrl.train(resume=copy("bare"), frames=6400, env_processes=2, allow_import=True)
+    assert run.frames == 6400
+
+
 def test_an_old_run_on_a_torchrl_class_resumes_on_it(copy, brisk):
     config = (folder := copy("team")) / "config.json"
     config.write_text(json.dumps(read_json(config) | {"env": "<_EnvPostInit>"}))  # its metaclass

@@ -318,6 +318,20 @@ def test_parts_of_a_picture_with_unlike_units_each_get_their_own(shape, at):
     torch.testing.assert_close(((pictures - mean) / deviation).float(), noise, atol=0.2, rtol=0.2)
 
 
+def test_an_object_in_rows_that_held_only_noise_is_read_as_ten_at_most():
+    pictures = torch.randn(64, 8, 8) / 100 + torch.arange(8)[:, None]  # the depths of a floor
+    encoder, read = ImageEncoder((8, 8), *pixel_moments(pictures)), []
+    encoder.layers.register_forward_pre_hook(lambda _, given: read.extend(given))
+    encoder(pictures[:1] + 1)
+    assert read[0].unique().tolist() == [10]
+
+
+def test_the_ground_of_a_sparse_map_is_no_code_whatever_its_value():
+    cells = torch.where(torch.rand(500, 64) < 0.05, 1 + torch.randn(500, 64) / 20, -1).double()
+    torch.testing.assert_close(moments(cells), (cells.mean(0), cells.std(0)))
+    assert pixel_moments(cells.view(-1, 8, 8))[0].item() == pytest.approx(-0.9, abs=0.01)
+
+
 def test_a_bright_spot_in_the_dark_is_one_picture():
     pictures = torch.rand(64, 8, 8) / 1000
     pictures[:, 3:5, 3:5] = torch.rand(64, 2, 2)

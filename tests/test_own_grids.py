@@ -18,6 +18,7 @@ import imrl
 from imrl import make_env
 from imrl.envs import blank_env
 from imrl.envs.grid.tasks import encode_state
+from imrl.modules.base import find
 
 pytestmark = pytest.mark.usefixtures("short_play")
 
@@ -92,6 +93,16 @@ def adding(key, show):
     return make
 
 
+class Telling(gymnasium.Wrapper):
+    """Its `info` is its observation."""
+
+    def reset(self, **options):
+        return (seen := self.env.reset(**options)[0]), seen
+
+    def step(self, action):
+        return *(outcome := self.env.step(action))[:4], outcome[0]
+
+
 def test_a_state_of_the_users_own_is_read_to_its_last_column():
     make = adding("state", lambda env: encode_state(env.unwrapped)[:-1])
     shown = [make().reset()[0]["state"] for _ in range(2)]
@@ -101,21 +112,33 @@ def test_a_state_of_the_users_own_is_read_to_its_last_column():
 
 @pytest.mark.parametrize("view", ["camera", lambda _, info: info["camera"]])
 def test_pixels_under_any_key_are_not_read_as_codes(view):
-    class Telling(gymnasium.Wrapper):
-        def reset(self, **options):
-            return (seen := self.env.reset(**options)[0]), seen
-
-        def step(self, action):
-            return *(outcome := self.env.step(action))[:4], outcome[0]
-
     make = adding("camera", lambda env: env.unwrapped.get_frame(tile_size=2))
     env = make_env(imrl.Task(lambda: Telling(make()), observation=view), 2)
     green, blue = (np.tile(colour, (12, 12, 1)) for colour in ([0, 255, 0], [0, 0, 255]))
     assert told_apart(env, "observation", [green, blue])
 
 
+def test_codes_beside_a_number_from_info_stay_codes():
+    def view(seen, info):
+        return {"image": seen["image"], "told": info["direction"]}
+
+    env = make_env(imrl.Task(lambda: Telling(room()()), observation=view), 2)
+    assert find(imrl.make_network(imrl.Config(), env, "observation", 1), imrl.nn.GridEncoder)
+
+
+def test_play_goes_on_past_an_action_that_is_refused():
+    class Picky(room(stepped=lambda room: room.step_count == 7 and spawn(room))):
+        def step(self, action):
+            assert action < 3
+            return super().step(action)
+
+    env = make_env(lambda: TransformAction(Picky(), lambda action: action, Discrete(3)), 2)
+    assert env.rollout(9)["next", "done"].any()
+    assert {Key("red").encode(), Ball("blue").encode()} <= set(make_env(Picky, 1).objects)
+
+
 def test_a_function_that_hands_on_its_input_shows_the_learner_no_state():
-    views = {"observation": lambda seen: seen, "state": lambda seen: seen["state"]}
+    views = {"observation": lambda seen: seen, "state": lambda seen: seen.get("state")}
     env = make_env(imrl.Task(lambda: gymnasium.make("MiniGrid-Empty-5x5-v0"), **views), 2)
     assert set(env.reset()["observation"].keys()) == {"direction", "image"}
     assert env.observation_spec["observation", "direction"].space.n == 4
@@ -156,16 +179,6 @@ def test_an_obstacle_of_the_users_own_keeps_its_rules(monkeypatch):
 def test_a_goal_in_words_is_refused_in_pixels_too():
     with pytest.raises(imrl.ImrlError, match="mission text"):
         make_env(lambda: RGBImgPartialObsWrapper(gymnasium.make("MiniGrid-Fetch-5x5-N2-v0"), 2), 2)
-
-
-def test_a_task_may_refuse_the_actions_that_its_wrapper_never_gives():
-    class Picky(room()):
-        def step(self, action):
-            assert action < 3
-            return super().step(action)
-
-    env = make_env(lambda: TransformAction(Picky(), lambda action: action, Discrete(3)), 2)
-    assert env.rollout(9)["next", "done"].any()
 
 
 def test_a_code_that_an_encoder_cannot_hold_is_refused():

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from imrl.envs.engine import Array, Engine, Outcome, guarded
+from imrl.envs.forms import mapped
 from imrl.envs.gym import InTurnEngine
 from imrl.errors import ImrlError
 from imrl.seeding import seed_all
@@ -61,7 +62,7 @@ class ForkedEngine(Engine):
         return reward, terminated, truncated
 
     def look(self) -> Any:
-        return _mapped(torch.from_numpy, self.seen)
+        return mapped(torch.from_numpy, self.seen)
 
     def infos(self, only: Any = None) -> Sequence[Any]:
         self.told = self.told or list(chain(*self._ask("infos")))
@@ -119,12 +120,12 @@ class _Share:
             bits: Any = self.engine.rng.bit_generator
             seed_all(bits.jumped(self.own.start).random_raw())
         self.engine.restart(which, fresh=fresh)
-        return _mapped(np.asarray, self.engine.look())
+        return mapped(np.asarray, self.engine.look())
 
     def step(self, actions: Array, idle: Array) -> tuple[Any, ...]:
         self.engine.idle = idle
         outcome = self.engine.step(actions)
-        return _mapped(np.asarray, self.engine.look()), *outcome
+        return mapped(np.asarray, self.engine.look()), *outcome
 
     def infos(self) -> Sequence[Any]:
         return self.engine.infos()
@@ -144,12 +145,6 @@ def _serve(share: _Share, pipe: Connection, inherited: list[Connection]) -> None
             except ImrlError as error:
                 pipe.send((call, error))
     share.engine.close()
-
-
-def _mapped(function: Any, seen: Any) -> Any:
-    if isinstance(seen, dict):
-        return {name: _mapped(function, part) for name, part in seen.items()}
-    return function(seen)
 
 
 def _joined(parts: Sequence[Any]) -> Any:

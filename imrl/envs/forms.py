@@ -117,6 +117,13 @@ def leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
         yield from leaves(part, (*path, name) if isinstance(name, str) else (*path, *name))
 
 
+def mapped(function: Any, tree: Any) -> Any:
+    """Nested dicts like `tree`, with `function` of each of its other entries."""
+    if isinstance(tree, dict):
+        return {name: mapped(function, part) for name, part in tree.items()}
+    return function(tree)
+
+
 def spec_of(forms: Forms, each: tuple[int, ...]) -> TensorSpec:
     """The spec of a whole view."""
     if isinstance(forms, Form):

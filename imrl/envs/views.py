@@ -13,7 +13,17 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, MultiCategorical
 
 from imrl.envs.engine import Engine
-from imrl.envs.forms import Entries, Form, Forms, as_array, batch_of_one, encoded, is_dict, leaves
+from imrl.envs.forms import (
+    Entries,
+    Form,
+    Forms,
+    as_array,
+    batch_of_one,
+    encoded,
+    is_dict,
+    leaves,
+    mapped,
+)
 from imrl.envs.task import Task, View
 from imrl.errors import ImrlError
 from imrl.keys import path_of
@@ -21,6 +31,7 @@ from imrl.keys import path_of
 Pick = Callable[[Any, Any], Any]  # from the observation and the info to a view's raw value
 
 _EXAMPLE = "imrl.Task(env, observation=lambda x: x[:, :2], state=lambda x: x)"
+_CODES = 16  # that a cell of MiniGrid can hold
 
 # PyTorch has few operators for these.
 _WIDER = {"float16": "float32", "uint16": "int32", "uint32": "int64", "uint64": "float64"}
@@ -206,7 +217,8 @@ def _lens(engine: Engine, key: NestedKey, view: View, learners: tuple[int, ...])
                 return Form(name, shape, "int64", sizes, start)
             return Form(name, shape, "int64", int(spec.space.n), start)
         dtype = "float64" if untyped and dtype in ("int64", "bool") else dtype
-        dtype = "int16" if untyped and dtype == "uint8" and engine.objects else dtype  # not codes
+        if untyped and engine.objects and dtype == "uint8" and array.max(initial=0) >= _CODES:
+            dtype = "int16"  # on MiniGrid, bytes are read as codes
         return Form(name, shape, _WIDER.get(dtype, dtype))
 
     plain = engine.compiled and not callable(view) and isinstance(value, Tensor)
@@ -214,7 +226,7 @@ def _lens(engine: Engine, key: NestedKey, view: View, learners: tuple[int, ...])
 
 
 def _copy(seen: Any) -> Any:
-    return {name: _copy(x) for name, x in seen.items()} if isinstance(seen, dict) else seen.clone()
+    return mapped(torch.clone, seen)
 
 
 def _below(origin: Any, name: str) -> Any:
@@ -324,6 +336,12 @@ class _Own(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self.seen[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.seen
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.seen.get(name, default)
 
 
 def _by_function(view: Any, whole: Any, added: Any, takes_info: bool, seen: Any, info: Any) -> Any:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from imrl.config import DEFAULTS
 from imrl.errors import ImrlError
 from imrl.nn.network import leading
-from imrl.nn.standardise import LARGEST, Standardise, moments
+from imrl.nn.standardise import LARGEST, PIXEL_CODE, Standardise, moments
 
-PIXEL_CODE = 256  # deviations, at least; a few bright pixels can lie far out, and be real
 UNLIKE = 10  # times less deviation than the whole picture has, in a part with a unit of its own
 AT_ONCE = 512  # pictures, since a whole batch of them as floats would double the peak memory
 SMALLEST = 8  # pixels a side; an array that is smaller is read as a vector
@@ -92,15 +91,15 @@ def pixel_moments(pictures: Tensor) -> tuple[Tensor, Tensor]:
     The channels of colour and depth have those, as do the columns of a window of readings. A bright
     spot in the dark makes both rows and columns unlike, and is left as it is.
     """
-    found = moments(pictures.flatten(), PIXEL_CODE)
+    found = moments(pictures.flatten(), pixels=True)
     unlike = []
     for at in range(1, pictures.ndim) if pictures.dtype is not torch.uint8 else ():
-        mean, deviation = moments(pictures.movedim(at, -1).flatten(0, -2), PIXEL_CODE)
+        mean, deviation = moments(pictures.movedim(at, -1).flatten(0, -2), pixels=True)
         if ((deviation > 0) & (UNLIKE * deviation < found[1])).any():
             shape = -1, *[1] * (pictures.ndim - 1 - at)
             unlike.append((mean.view(shape), deviation.view(shape)))
     mean, deviation = unlike[0] if len(unlike) == 1 else found
-    return mean, deviation.where(deviation > 0, 1)
+    return mean, deviation.where(deviation > 0, found[1].clamp(max=1) or 1)
 
 
 class ImageEncoder(nn.Module):
@@ -109,11 +108,13 @@ class ImageEncoder(nn.Module):
     Args:
         shape: `[H, W]`, `[H, W, C]` or `[C, H, W]`. The shorter end is taken for the channels.
         mean, deviation: of the pixels, in any shape that broadcasts to theirs. A number that is
-            over 256 deviations out is taken for a failed reading's code, and read as ten.
+            over 256 deviations out is taken for a failed reading's code, and read as ten. With
+            several deviations, any over ten is: a part that held only noise may show an object.
     """
 
     mean: Tensor
     deviation: Tensor
+    farthest: Tensor
 
     def __init__(
         self, shape: Sequence[int], mean: Tensor, deviation: Tensor, hidden: int = DEFAULTS.hidden
@@ -122,6 +123,9 @@ class ImageEncoder(nn.Module):
         self.shape, self.hidden = tuple(shape), hidden
         self.register_buffer("mean", mean.float().expand(self.shape).clone())
         self.register_buffer("deviation", deviation.float().expand(self.shape).clone())
+        self.register_buffer(
+            "farthest", torch.tensor(LARGEST if deviation.numel() > 1 else PIXEL_CODE)
+        )
         channels, *sides = (1, *shape)[-3:] if not _channels_last(shape) else (shape[2], *shape[:2])
         self.layers = nn.Sequential()
         while min(sides) >= SMALLEST:
@@ -140,7 +144,7 @@ class ImageEncoder(nn.Module):
 
     def _encode(self, pixels: Tensor) -> Tensor:
         pixels = (pixels.to(self.mean.dtype) - self.mean) / self.deviation
-        pixels = torch.where(pixels.abs() > PIXEL_CODE, LARGEST * pixels.sign(), pixels)
+        pixels = torch.where(pixels.abs() > self.farthest, LARGEST * pixels.sign(), pixels)
         return self.layers(pixels.movedim(-1, 1) if _channels_last(self.shape) else pixels)
 
 

@@ -15,6 +15,8 @@ from imrl.nn.network import leading
 
 LARGEST = 10  # deviations from the mean, which a standardised number nears
 CODE = 20  # deviations from the mean, at least
+PIXEL_CODE = 256  # the same in a picture, where a few bright pixels can lie far out and be real
+MANY = 16  # numbers, among which a common value is likelier a background than a code
 USUAL = 0.9  # of a sample, for one value to be a reading and the only other a code
 OUTLIER = 100  # deviations, at most, so that a few faulty readings move the moments little
 ENDLESS = 1e12  # deviations, which stand for any more, since infinity's softsign is NaN
@@ -71,12 +73,13 @@ class Standardise(nn.Module):
         self.momentum.mul_(FADING)
 
 
-def moments(sample: Tensor, fence: float = CODE) -> tuple[Tensor, Tensor]:
-    """The mean and the deviation along the first dimension, less any code past `fence` deviations.
+def moments(sample: Tensor, *, pixels: bool = False) -> tuple[Tensor, Tensor]:
+    """The mean and the deviation along the first dimension, less any code.
 
     A number that never moved has a deviation of 0.
     """
-    sample = sample.double()
+    sample, fence = sample.double(), PIXEL_CODE if pixels else CODE
+    background = (sample == 0) | (pixels or sample[0].numel() >= MANY)
     deviation, mean = torch.std_mean(sample, 0)
     deviation = deviation.where(_moved(mean, deviation), 0)
     top, bottom = sample == sample.amax(0), sample == sample.amin(0)
@@ -85,8 +88,8 @@ def moments(sample: Tensor, fence: float = CODE) -> tuple[Tensor, Tensor]:
         middle = rest.nanmean(0)
         width = (rest - middle).square().nanmean(0).sqrt()
         moved = _moved(middle, width)
-        # A common 0 must lie farther out, or sparse numbers would mostly sit at the limit.
-        distance = (sample - middle).abs() * share.square().where(sample == 0, 1)
+        # A common background must lie farther out, or sparse numbers would mostly sit at the limit.
+        distance = (sample - middle).abs() * share.square().where(background, 1)
         far = distance > fence * width.where(moved, 1)
         found = (far | ~code).all(0) & (moved | (share > USUAL))
         mean, deviation = middle.where(found, mean), (width * moved).where(found, deviation)

@@ -15,10 +15,9 @@ from torchrl.data import Unbounded
 
 from imrl.config import Config
 from imrl.envs import Scales, TaskEnv
-from imrl.envs.forms import spec_of
+from imrl.envs.forms import Form
 from imrl.envs.grid.tasks import COMPILED, Triple, contents_of, is_bare, is_minigrid, world
 from imrl.envs.sources import layers
-from imrl.envs.views import views_of
 from imrl.errors import ImrlError
 from imrl.modules import (
     ActionMemory,
@@ -33,6 +32,7 @@ from imrl.modules import (
 )
 from imrl.modules.base import find, keys_of
 from imrl.nn import ImageEncoder, Network, VectorEncoder
+from imrl.nn.standardise import PIXEL_CODE
 from imrl.training import format_1
 from imrl.training.folder import RunFolder
 from imrl.training.setups import context_of
@@ -163,8 +163,10 @@ def _sell_the_index(env: TaskEnv) -> None:
     """Format 1 read a message as numbers even if its function only handed a category on."""
     key, task = env.sets[0].message, replace(env.task, message=torch.clone)
     task.measured.update(env.task.measured)
-    env.views.lenses[key] = lens = views_of(task, env.engine).lenses[key]
-    spec = spec_of(lens.forms, (*env.batch_size, *lens.learners))
+    lens = env.views.lenses[key]
+    form = Form(repr(key), [], "float64", role="reading")
+    env.views.lenses[key] = lens._replace(forms=form)
+    spec = form.spec((*env.batch_size, *lens.learners))
     env.task, env.observation_spec = task, env.observation_spec.clone().set(key, spec)
 
 
@@ -219,6 +221,7 @@ class _Weights:
         elif isinstance(module, ImageEncoder):
             for moment in ("mean", "deviation"):
                 module.get_buffer(moment).copy_(self.take(moment))
+            module.farthest.fill_(PIXEL_CODE)
             self.fill(module.layers, None)
         elif isinstance(module, MosaicCritic):  # its own buffers are new, and start neutral
             self.fill(module.nets, None)

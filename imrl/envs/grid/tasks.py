@@ -151,13 +151,14 @@ def _moments(task: gymnasium.Env, seed: int, steps: int) -> Iterator[None]:
     yield
     if steps:
         (space := deepcopy(task.action_space)).seed(seed)
-        # It may refuse what a mask or a wrapper would keep from it. Real play reports real faults.
-        with seeded(seed), suppress(Exception):
+        with seeded(seed):
             for _ in range(steps):
-                _, _, terminated, truncated, _ = task.step(space.sample())
-                yield
-                if terminated or truncated:
-                    return
+                # It may refuse what a mask would keep from it. Real play reports real faults.
+                with suppress(Exception):
+                    _, _, terminated, truncated, _ = task.step(space.sample())
+                    yield
+                    if terminated or truncated:
+                        return
 
 
 def encode_state(task: MiniGridEnv) -> np.ndarray:
