@@ -11,10 +11,10 @@ import numpy as np
 import own_tasks
 import pytest
 import torch
-from games import Guess
+from games import MLP, Guess
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from own_tasks import Coin, Plain, variant
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.envs import ExplorationType, set_exploration_type
 
@@ -203,6 +203,36 @@ def test_it_takes_no_illegal_action_and_needs_a_mask_with_a_legal_one(brief):
     for mask, cause in ((None, "has an action mask"), ([0] * 4, "no legal"), ([1], "shape")):
         with pytest.raises(ImrlError, match=cause):
             act(mask=mask)
+
+
+def test_a_look_is_worth_nothing_where_only_the_mask_shows_a_forced_move(tmp_path, short_frontier):
+    class Forced(Plain):
+        """Every other step has one legal action, which pays the mean of a guess."""
+
+        action_space, steps = Discrete(3), 2
+
+        def show(self):
+            return super().show() | {"observation": np.float32([0])}
+
+        def info(self):
+            return {"action_mask": np.int8([1 - self.t % 2, 1 - self.t % 2, self.t % 2])}
+
+        def pay(self, action):
+            return 0.5 if action == 2 else super().pay(action)
+
+    size = {"steps": 4, "lr": 8e-3, "frames": 15_360, "final_episodes": 100}
+    run = imrl.train(env=Forced, **size, fixed_price=0.25, out=tmp_path)
+    assert run.summary["inquiries"] == 1 and run.summary["return"] > 1.45
+    assert run.agent().worth([0], [0, 0, 1]) < 0.25 < run.agent().worth([0], [1, 1, 0])
+
+
+def test_a_network_reads_a_mask_of_any_size_at_a_length_of_one():
+    mask, read = torch.arange(400) < torch.tensor([[1], [400]]), []
+    step = TensorDict(observation=torch.zeros(2, 1), action_mask=mask, batch_size=2)
+    critic = imrl.MosaicCritic(MLP(401, 1), context=["action_mask"])
+    critic.nets[0].register_forward_pre_hook(lambda _, given: read.extend(given[1]))
+    critic(step)
+    assert [each.max().item() for each in read] == pytest.approx([1, 0.05])
 
 
 def test_a_dict_observation_may_hold_the_mask(brief):

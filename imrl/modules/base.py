@@ -16,7 +16,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import ExplorationType, TensorDictPrimer, exploration_type
 
 from imrl.errors import ImrlError
-from imrl.keys import KEYS, Keys, key_sets, read
+from imrl.keys import KEYS, Keys, key_sets, path_of, read
 
 Kind = TypeVar("Kind")
 UNCARRIED = (
@@ -109,10 +109,17 @@ def run_net(
     context: Sequence[NestedKey] = (),
 ) -> Tensor:
     """`net` on `view`, with `parts` and the entries at `context` as its second argument if any."""
-    second = [*parts, *(read(tensordict, key, UNCARRIED) for key in context)]
+    second = [*parts, *(_context(tensordict, key) for key in context)]
     outputs = net(read(tensordict, view), *([torch.cat(second, -1)] if second[1:] else second))
     # Under autocast, a ratio of two probabilities needs more digits than a network has.
     return outputs if outputs.dtype.itemsize >= 4 else outputs.float()
+
+
+def _context(tensordict: TensorDictBase, key: NestedKey) -> Tensor:
+    """A mask gets a length of 1, or hundreds of legal actions would drown the other inputs."""
+    entry = read(tensordict, key, UNCARRIED)
+    is_mask = path_of(key)[-1] == KEYS.mask
+    return nn.functional.normalize(entry.float(), dim=-1) if is_mask else entry
 
 
 def leaves(module: TensorDictModuleBase) -> Iterator[TensorDictModuleBase]:

@@ -117,17 +117,7 @@ class Agent:
             active: for a team, true for each learner that still plays. The others buy nothing, so
                 their rows may hold any valid observation and mask.
         """
-        readers, entries = self._readers(read), self._seen(observation)
-        if mask is None and self._masked and isinstance(observation, Mapping):
-            mask = observation.get("action_mask")
-        if (mask is not None) != self._masked:
-            raise ImrlError(
-                "this task has an action mask. Give it, as in agent.act(observation, read, mask)."
-                if self._masked
-                else "this run was trained without an action mask, so it takes none."
-            )
-        if self._masked:
-            entries |= self._converted(self._keys.mask, mask)
+        readers, entries = self._readers(read), self._seen(observation, mask)
         if active is not None and np.shape(active) != self._env.learners:
             raise ImrlError(f"active must be true or false for each learner, not {active!r}.")
         entries |= self._decide(entries)
@@ -142,14 +132,15 @@ class Agent:
         self._memory = self._remembered(entries)
         return action
 
-    def worth(self, observation: Any) -> Any:
+    def worth(self, observation: Any, mask: Any = None) -> Any:
         """The most that it would pay now for a message, in the task's reward. It changes nothing.
 
         `act` buys exactly where this is above `price`. With several sensors or explorers it is a
-        dict by name, each with the others at their prices. For a team, each is an array.
+        dict by name, each with the others at their prices. For a team, each is an array. The
+        arguments are as in `act`.
         """
         with self._playing():
-            found = worths(self._stage, self._tensordict(self._seen(observation)))
+            found = worths(self._stage, self._tensordict(self._seen(observation, mask)))
         if not found:
             raise ImrlError("this learner has no gate that reads a price, so it has no worth.")
         found = {name: each[0, ..., 0] for name, each in found.items()}
@@ -194,8 +185,17 @@ class Agent:
             )
         return readers
 
-    def _seen(self, observation: Any) -> Entries:
-        return self._blank | self._memory | self._converted(self._keys.observation, observation)
+    def _seen(self, observation: Any, mask: Any) -> Entries:
+        entries = self._blank | self._memory | self._converted(self._keys.observation, observation)
+        if mask is None and self._masked and isinstance(observation, Mapping):
+            mask = observation.get("action_mask")
+        if (mask is not None) != self._masked:
+            raise ImrlError(
+                "this task has an action mask. Give it as mask=."
+                if self._masked
+                else "this run was trained without an action mask, so it takes none."
+            )
+        return entries | (self._converted(self._keys.mask, mask) if self._masked else {})
 
     def _converted(self, key: NestedKey, value: Any) -> Entries:
         made = self._env.from_gymnasium(key, value)

@@ -41,7 +41,7 @@ def footprint(config: Config, env: TaskEnv) -> float:
     views = sum(each.shape[1:].numel() * each.dtype.itemsize for each in specs.values(True, True))
     keeps = config.keep_message or bool(env.prices)
     side = sold * (config.message_size + 12) * (1 + keeps) + hidden * config.recurrent
-    side += 5 * actions * sold * keeps
+    side += actions * (5 * sold * keeps + (env.sets[0].mask in env.views.lenses))
     frame = views * (1 + keeps) + 4 * learners * (side + hidden)
 
     weights, passes = learners * hidden * (actions + side) + 6 * hidden**2 * config.recurrent, []

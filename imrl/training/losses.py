@@ -12,7 +12,7 @@ from imrl.modules.base import find
 from imrl.nn import Waves
 from imrl.objectives import MosaicPPOLoss
 from imrl.training.networks import make_network, make_trunk
-from imrl.training.setups import context_of
+from imrl.training.setups import context_of, mask_of
 
 PERIOD = 4.6  # in levels of price. A `PriceSpread`'s window is under two thirds of it
 
@@ -45,7 +45,9 @@ def make_critic(config: Config, env: TaskEnv, policy: TensorDictModuleBase) -> T
     ]
     source, *others = critic_views(config, env)
     own = _own_trunks(config, env, policy, others)
-    context = context_of(policy) | {trunk.features: size for trunk, size in own.items()}
+    context = (
+        context_of(policy) | mask_of(env) | {trunk.features: size for trunk, size in own.items()}
+    )
     critic = MosaicCritic(
         make_network(config, env, source, 1, extra=sum(context.values())),
         explorers,

@@ -261,8 +261,9 @@ def _columns(
     """Where each old second input of `net` now is, in the old order. The own price came first."""
     keys, sizes = owner.keys, context_of(policy)
     sizes |= {each.history: each.hidden for each in find(policy, Recurrence)}
+    sizes |= {each.keys.mask: each.actions.inputs for each in find(policy, MosaicActor)}
     levels = {keys.level for each in find(policy, PriceSpread) for keys in each.sets}
-    new = levels | {each.keys.since for each in find(policy, ActionMemory)}
+    new = levels | {keys.mask} | {each.keys.since for each in find(policy, ActionMemory)}
     new |= {each.key for each in find(policy, MessageSum)}
     end, columns = net.extra, {}
     for key in reversed(owner.context):

@@ -82,7 +82,9 @@ class _Builder:
         actions = [ActionMemory(spec, learners=env.learners, keys=keys) for keys in kept]
         recurrence = [self.recurrence(received)] if config.recurrent else []
         prices = self.prices()
-        known = context_of(nn.ModuleList([*prices, *messages, *actions, *recurrence]))
+        known = context_of(nn.ModuleList([*prices, *messages, *actions, *recurrence])) | mask_of(
+            env
+        )
         gates = self.gates(known)
         context = {
             self.keys.own("history") if key == self.keys.own("history_before") else key: size
@@ -218,6 +220,12 @@ def context_of(policy: nn.Module) -> dict[NestedKey, int]:
         | {each.key: each.size for each in find(policy, Clock)}
         | {each.before: each.hidden for each in find(policy, Recurrence)}
     )
+
+
+def mask_of(env: TaskEnv) -> dict[NestedKey, int]:
+    """The size of any action mask. Where there is no choice, a look is worth nothing."""
+    key = env.sets[0].mask
+    return {key: env.observation_spec[key].shape[-1]} if key in env.views.lenses else {}
 
 
 def checked(factory: Factory) -> Factory:
