@@ -162,6 +162,15 @@ def test_a_level_lasts_an_episode(source, carried_by, short_play):
     assert (noise == noise[:, :1]).all() and len(noise.unique()) == noise[:, 0].numel()
 
 
+def test_several_prices_are_often_all_dear_and_often_unlike():
+    sets = imrl.Task(None, explorers=dict.fromkeys("abcdef", "state")).keys
+    step = TensorDict({keys.price: torch.ones(20_000, 1) for keys in sets}, [20_000])
+    step = imrl.PriceSpread(free_frames=0, keys=sets)(step)
+    prices = torch.cat([step[keys.price] for keys in sets], 1)[step[sets[0].kind][:, 0] == RANGED]
+    dear = prices > prices.quantile(0.9)  # which six draws apart are once in a million
+    assert dear.all(1).float().mean() > 0.03 and (dear[:, 0] & ~dear[:, 1]).float().mean() > 0.03
+
+
 def test_the_log_reports_the_episodes_at_the_own_price_and_counts_all():
     env = imrl.make_env(own_tasks.Coin, 60, 0)
     config, gate = imrl.Config(fixed_price=0.25, free_frames=0), imrl.RandomGate(1)

@@ -30,6 +30,7 @@ MIDDLE = 0.017
 WIDTH = math.log(1000)  # of the window that ranged episodes draw from
 LOWEST_TOP, FIRST_TOP, HIGHEST_TOP = -1.7, 2.3, 30.0
 NEAR_SHARE, NEAR = 0.4, 1.5  # of those draws, and how near they keep to the policy's own price
+TOGETHER = 0.5  # of the draws of several prices, or they would seldom all be dear at once
 PER_LEVEL = 2.6  # a network reads a logarithm divided by this
 WALL = 3.0  # above the trained range, a gate's logit falls with this power of the price
 LAST_FREE_SHARE = 0.1
@@ -145,6 +146,8 @@ class PriceSpread(MosaicModule):
         paid = luck >= self.free_share
         own = luck >= self.free_share * OWN_SHARE + (1 - OWN_SHARE)
         place = torch.rand(*like.shape[:-1], len(self.sets), dtype=like.dtype, device=like.device)
+        if len(self.sets) > 1:
+            place = place.where(torch.rand_like(like) >= TOGETHER, place[..., :1])
         near = (self.usual + NEAR * (2 * place - 1)).clamp(self.top - WIDTH, self.top)
         logarithm = near.where(torch.rand_like(like) < NEAR_SHARE, self.top - WIDTH * place)
         prices = (logarithm + self.middle).exp() * paid
