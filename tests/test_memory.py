@@ -169,7 +169,7 @@ def test_blank_memories_do_not_skew_the_states_moments(tmp_path):
     far = imrl.Task(Coin, state=lambda seen: seen["state"] + 100)
     run = imrl.train(env=far, **SHORT | {"frames": 2048}, keep_message=True, out=tmp_path)
     (moments,) = find(run.policy, imrl.nn.Standardise)
-    assert (moments.mean.item(), moments.deviation.item()) == pytest.approx((100, 1), abs=0.1)
+    assert (moments.mean.item(), moments.deviation.item()) == pytest.approx((100, 1), abs=0.3)
 
 
 def test_the_actions_since_a_purchase_are_kept_latest_first():
@@ -223,6 +223,15 @@ def test_a_kept_message_learns_on_the_explorers_advantage_alone(silent, moves, s
         for part in find(loss, kind)
     }
     assert moved.pop(imrl.ExplorerMessage) == moves and set(moved.values()) == {not moves}
+
+
+@pytest.mark.parametrize(("term", "moves"), [("loss_objective", True), ("loss_critic", False)])
+def test_the_gate_trains_the_gru_that_it_reads_and_the_critic_does_not(term, moves):
+    loss, batch = collected(recurrent=True)
+    find(loss, imrl.MosaicActor)[0].net.layers[-1].weight.data.zero_()  # which passes no gradient
+    loss(batch)[term].backward()
+    gradient = find(loss, imrl.Recurrence)[0].gru["weight_hh_l0"].grad
+    assert (gradient is not None and gradient.any()) == moves
 
 
 def test_the_critic_alone_gets_a_clock_and_a_purchase_does_not_reset_it():

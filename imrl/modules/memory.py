@@ -234,7 +234,9 @@ class Recurrence(MosaicModule):
         time = tensordict.ndim - 1
         inputs, before = (each.movedim(time, 0) for each in self._read(tensordict))
         going_on = before.any(-1, keepdim=True).to(before.dtype)  # a reset leaves all zeros
-        history = [before[0]]
+        history, starts = [before[0]], []
         for step, kept in zip(inputs.unbind(), going_on.unbind(), strict=True):
-            history.append(self._cell(step, history[-1] * kept))
+            starts.append(history[-1] * kept)
+            history.append(self._cell(step, starts[-1]))
         tensordict.set(self.history, torch.stack(history[1:], time))
+        tensordict.set(self.before, torch.stack(starts, time))

@@ -14,6 +14,7 @@ from imrl.modules import (
     MessageMemory,
     MosaicModule,
     PriceSpread,
+    Recurrence,
     SensorReading,
 )
 from imrl.modules.base import find, leaves
@@ -55,6 +56,9 @@ class Chain:
                     "nothing, so it could never learn. Give its network to InformationValue, "
                     "InquiryGate or MosaicActor, use a ProbabilisticActor, or freeze it."
                 )
+        # A gate only scores what it chose, so it can wait for the GRU whose memory it must train.
+        self.memories = {each.before for each, _ in self.modules if isinstance(each, Recurrence)}
+        self.modules.sort(key=lambda each: bool(each[1] and self.memories & {*each[0].in_keys}))
         self.deciders = {key: module for module, key in self.modules if key}
         if action not in self.deciders:
             raise ImrlError(f"no MosaicActor or ProbabilisticActor samples {action!r}.")
@@ -88,6 +92,8 @@ class Chain:
             for sent in _sent_by(module, self.messages):
                 messages[sent] = read(now, sent)
                 now.set(sent, messages[sent].detach() if detach else messages[sent])
+        for key in self.memories:  # a critic's gradient would outweigh the policy's
+            now.set(key, read(batch, key))
         return now, decisions, messages
 
     def through(self, keys: Keys, now: TensorDictBase, messages: Messages) -> Decision:
