@@ -171,6 +171,17 @@ def test_several_prices_are_often_all_dear_and_often_unlike():
     assert dear.all(1).float().mean() > 0.03 and (dear[:, 0] & ~dear[:, 1]).float().mean() > 0.03
 
 
+@pytest.mark.parametrize("listed", [0, 1e6])
+def test_a_listed_price_outside_its_window_does_not_tell_the_other_prices(listed):
+    sets = imrl.Task(None, explorers=dict.fromkeys("ab", "state")).keys
+    spread = imrl.PriceSpread(free_frames=0, keys=sets)
+    spread.trained[:, 0] = torch.tensor([-20, 20])  # as it stretches to take that price in
+    prices = {"a_price": torch.full((20_000, 1), float(listed)), "b_price": torch.ones(20_000, 1)}
+    step = spread(TensorDict(prices, [20_000]))
+    own, ranged = (step[sets[0].level][step[sets[0].kind] == kind] for kind in (OWN, RANGED))
+    assert (own[0] - ranged).abs().min() < 0.01
+
+
 def test_the_log_reports_the_episodes_at_the_own_price_and_counts_all():
     env = imrl.make_env(own_tasks.Coin, 60, 0)
     config, gate = imrl.Config(fixed_price=0.25, free_frames=0), imrl.RandomGate(1)

@@ -126,6 +126,8 @@ class PriceSpread(MosaicModule):
         for keys, (low, high), top in zip(self.sets, self.trained.T, self.top, strict=True):
             logarithm = cost_of(tensordict, keys).clamp(min=1e-30).log() - self.middle
             known = logarithm.clamp(low, high)
+            if len(self.sets) > 1:  # beyond its window, one would tell the others' own prices
+                known = known.clamp(top - WIDTH, top)
             if training:
                 known = known.where(kind != FREE, low - 1)
                 # A gate would learn to cancel the huge pull of a price of 0, and shut near it.
@@ -146,10 +148,12 @@ class PriceSpread(MosaicModule):
         paid = luck >= self.free_share
         own = luck >= self.free_share * OWN_SHARE + (1 - OWN_SHARE)
         place = torch.rand(*like.shape[:-1], len(self.sets), dtype=like.dtype, device=like.device)
+        coin = torch.rand_like(place)
         if len(self.sets) > 1:
-            place = place.where(torch.rand_like(like) >= TOGETHER, place[..., :1])
+            apart = torch.rand_like(like) >= TOGETHER
+            place, coin = (each.where(apart, each[..., :1]) for each in (place, coin))
         near = (self.usual + NEAR * (2 * place - 1)).clamp(self.top - WIDTH, self.top)
-        logarithm = near.where(torch.rand_like(like) < NEAR_SHARE, self.top - WIDTH * place)
+        logarithm = near.where(coin < NEAR_SHARE, self.top - WIDTH * place)
         prices = (logarithm + self.middle).exp() * paid
         old = tensordict.get(self.draw_key, like.new_zeros(*like.shape[:-1], 2 + len(self.sets)))
         was, age = old[..., :1], old[..., -1:] + 1
