@@ -34,6 +34,12 @@ def test_a_code_does_not_cost_a_float64_reading_its_digits():
     assert seen.unique().tolist() == [-1, 1e7, 1e7 + 0.2]
 
 
+@pytest.mark.parametrize("steps", [2, 5, 8, 10])
+def test_random_play_samples_every_step_of_an_episode(steps):
+    times = imrl.make_env(variant(steps=steps), 2).random_play.views["observation"]
+    assert times.unique().tolist() == list(range(steps))
+
+
 def test_a_picture_is_read_though_some_frames_are_a_code(tmp_path):
     def read(env):
         return failing(env, np.float32(20 + env.bit + env.np_random.normal(size=(8, 8)) / 9), 9999)

@@ -15,7 +15,8 @@ from imrl.envs.views import Views
 from imrl.nn.standardise import moments
 
 ENVS, STEPS = 16, 256
-KEPT_EVERY = 5  # steps, so that a sample of large pictures stays small
+KEPT = 0.2  # of the steps, so that a sample of large pictures stays small
+GOLDEN = (5**0.5 - 1) / 2  # whose multiples fall in step with no length of episode
 # So many environments play on until each has ended an episode, since a reward may come only then.
 PATIENT, MOST_STEPS = 2, 20_000
 
@@ -76,7 +77,7 @@ def play(views: Views) -> RandomPlay:
             engine.idle[:] = ~unfinished
             if step == MOST_STEPS or not unfinished.any():
                 break
-        elif step % KEPT_EVERY == 0:
+        elif step * GOLDEN % 1 < KEPT:
             views.require_mask_read()
             samples.append(TensorDict(views(engine.look()), [engine.count]))
     sample = TensorDict.cat(samples)
