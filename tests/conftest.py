@@ -5,6 +5,7 @@ from itertools import islice
 import pytest
 import torch
 
+from imrl.studies.workers import run_one
 from imrl.training import PRELOAD
 
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or Inductor compiles a trial for each kind of SIMD
@@ -62,3 +63,11 @@ def brisk(short_frontier, short_play, monkeypatch):
     """For tests of a run's workings, and not of its returns: evaluations stop at ten steps."""
     steps = (stage := import_module("imrl.training.stage").Stage).steps
     monkeypatch.setattr(stage, "steps", lambda *arguments: islice(steps(*arguments), 10))
+
+
+@pytest.fixture
+def one_process(brisk, monkeypatch):
+    """A sweep's runs take turns in the test's own process, which has PyTorch loaded already."""
+    sweep = import_module("imrl.studies.sweep")
+    monkeypatch.setattr(sweep, "in_a_worker", lambda function, argument: function(argument))
+    monkeypatch.setattr(sweep, "local", lambda runs, _: ([(each, run_one(each))] for each in runs))

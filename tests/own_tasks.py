@@ -94,12 +94,6 @@ def relay(learners=3):
 relay_team = imrl.Task(relay, group="agent")
 
 
-def briefly_measured_team():
-    """For a sweep's workers, which the fixture `short_play` does not reach."""
-    imrl.envs.random_play.STEPS = 16
-    return relay_team
-
-
 class Plain(gymnasium.Env):
     """Guess a hidden bit, drawn anew at each step. The learner sees the time."""
 

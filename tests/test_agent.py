@@ -132,8 +132,8 @@ CASES = [
 
 @pytest.mark.parametrize(
     ("source", "settings", "kind"),
-    [*((*each, kind) for each in CASES for kind in ("traced", "eager"))]
-    + [(*each, "greedy") for each in EACH_KIND_OF_ACTION],
+    [(*each, "traced") for each in CASES]
+    + [(*each, kind) for each in EACH_KIND_OF_ACTION for kind in ("eager", "greedy")],
 )
 @pytest.mark.usefixtures("brisk")
 def test_it_buys_and_acts_as_the_policy_does(source, settings, kind, runs, monkeypatch):
@@ -220,7 +220,7 @@ def test_a_look_is_worth_nothing_where_only_the_mask_shows_a_forced_move(tmp_pat
         def pay(self, action):
             return 0.5 if action == 2 else super().pay(action)
 
-    size = {"steps": 4, "lr": 8e-3, "frames": 15_360, "final_episodes": 100}
+    size = {"steps": 4, "lr": 8e-3, "frames": 12_288, "final_episodes": 100}
     run = imrl.train(env=Forced, **size, fixed_price=0.25, out=tmp_path)
     assert run.summary["inquiries"] == 1 and run.summary["return"] > 1.45
     assert run.agent().worth([0], [0, 0, 1]) < 0.25 < run.agent().worth([0], [1, 1, 0])

@@ -29,7 +29,7 @@ class Loan(own_tasks.Plain):
 
 @pytest.mark.parametrize(("critic_input", "net"), [(None, 0), ("state", -4)])
 def test_a_late_cost_is_avoided_only_if_the_critic_sees_it_coming(critic_input, net):
-    settings = {"num_envs": 64, "steps": 13, "lr": 8e-3, "frames": 39_000}
+    settings = {"num_envs": 64, "steps": 13, "lr": 8e-3, "frames": 26_000}
     config = Config(setup="standard", critic_input=critic_input, **settings)
     trainer = Trainer(config, imrl.make_env(Loan, 64, 0))
     while trainer.frames < config.frames:

@@ -179,7 +179,7 @@ def test_the_train_recipe_runs(monkeypatch, small):
     assert recipe("train.py", monkeypatch)["run"].summary["frames"] == 256
 
 
-def test_the_compare_recipe_runs(monkeypatch, tiny):
+def test_the_compare_recipe_runs(monkeypatch, tiny, one_process):
     sweep = imrl.sweep
     brief = {name: tiny[name] for name in ("num_envs", "steps", "final_episodes")}
     brief["envs"] = tiny["env"]  # whose episodes are short

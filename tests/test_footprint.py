@@ -33,7 +33,7 @@ def test_the_limit_is_the_users_to_set(tiny, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak, in kilobytes")
 def test_the_estimate_is_near_the_measured_peak(tmp_path):
-    settings = {"num_envs": 2048, "steps": 48, "minibatch": 8192, "epochs": 1, "frames": 1}
+    settings = {"num_envs": 512, "steps": 192, "minibatch": 8192, "epochs": 1, "frames": 1}
     settings |= {"env": "MiniGrid-Dynamic-Obstacles-16x16-v0", "setup": "complete"}
     script = (
         f"import imrl; imrl.train(**{settings}, final_episodes=1, out='run');"

@@ -11,7 +11,7 @@ import imrl
 from imrl import Keys, tasks
 from imrl.training.trainer import Trainer
 
-SHORT = {"num_envs": 128, "steps": 16, "minibatch": 512, "lr": 8e-3, "progress": False}
+SHORT = {"num_envs": 512, "steps": 4, "minibatch": 512, "lr": 8e-3, "progress": False}
 SHORT |= {"final_episodes": 2, "eval_episodes": 2}
 pytestmark = pytest.mark.usefixtures("short_frontier")
 

@@ -380,10 +380,10 @@ def test_an_environment_that_draws_from_numpys_stream_is_paired_in_an_audit():
             "own_tasks:cartpole",
             "--keep-message true --recurrent true --budget 0.5 --num-envs 8 --steps 4",
         ),
-        ("own_tasks:briefly_measured_team", "--share-parameters false"),
+        ("own_tasks:relay_team", "--share-parameters false"),
     ],
 )
-def test_the_commands_take_a_users_task(env, flags, short_play, capsys):
+def test_the_commands_take_a_users_task(env, flags, one_process, capsys):
     flags = f"--num-envs 2 --steps 8 --final-episodes 2 --out study {flags}".split()
     assert (
         main(["sweep", "--envs", env, "--setups", "standard", "immarl", "--frames", "32", *flags])

@@ -134,7 +134,7 @@ def test_a_bad_toml_file_is_refused_before_any_run_starts(tmp_path, line, cause)
     assert not (tmp_path / "study").exists()
 
 
-def test_shards_split_a_study_and_running_it_again_skips_or_extends(study):
+def test_shards_split_a_study_and_running_it_again_skips_or_extends(study, one_process):
     study |= {"setups": ["standard", "mine=own_setups:rarely"], "seeds": 2}
     first = imrl.sweep(**study, shard=(0, 3)).finished
     assert len(first) == 2 and len(imrl.report(study["out"]).missing) == 2
@@ -151,7 +151,7 @@ def test_shards_split_a_study_and_running_it_again_skips_or_extends(study):
         imrl.sweep(**study | {"frames": 512})
 
 
-def test_a_mistyped_length_is_taken_back_by_running_the_sweep_again(study):
+def test_a_mistyped_length_is_taken_back_by_running_the_sweep_again(study, one_process):
     study |= {"setups": "standard", "seeds": 2}
     first, _ = sorted(imrl.sweep(**study).finished)
     before = imrl.report(study["out"]).table["return"].item()

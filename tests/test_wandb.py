@@ -164,7 +164,7 @@ def test_a_frontier_is_logged_as_plots_even_with_no_home(tmp_path, monkeypatch):
     assert "Net return by price" in json.dumps(read_back(tmp_path))
 
 
-def test_a_studys_runs_share_a_group_and_carry_task_setup_and_seed(tiny, tmp_path):
+def test_a_studys_runs_share_a_group_and_carry_task_setup_and_seed(tiny, tmp_path, one_process):
     settings = {name: value for name, value in tiny.items() if name != "env"} | {"frames": 128}
     imrl.sweep(envs=tiny["env"], setups=["standard", "random"], out=tmp_path / "study", **settings)
     for setup in ("standard", "random"):
