@@ -45,9 +45,8 @@ def make_critic(config: Config, env: TaskEnv, policy: TensorDictModuleBase) -> T
     ]
     source, *others = critic_views(config, env)
     own = _own_trunks(config, env, policy, others)
-    context = (
-        context_of(policy) | mask_of(env) | {trunk.features: size for trunk, size in own.items()}
-    )
+    context = context_of(policy) | mask_of(env)
+    context |= {trunk.features: size for trunk, size in own.items()}
     critic = MosaicCritic(
         make_network(config, env, source, 1, extra=sum(context.values())),
         explorers,

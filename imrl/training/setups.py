@@ -82,9 +82,8 @@ class _Builder:
         actions = [ActionMemory(spec, learners=env.learners, keys=keys) for keys in kept]
         recurrence = [self.recurrence(received)] if config.recurrent else []
         prices = self.prices()
-        known = context_of(nn.ModuleList([*prices, *messages, *actions, *recurrence])) | mask_of(
-            env
-        )
+        known = context_of(nn.ModuleList([*prices, *messages, *actions, *recurrence]))
+        known |= mask_of(env)
         gates = self.gates(known)
         context = {
             self.keys.own("history") if key == self.keys.own("history_before") else key: size
