@@ -226,6 +226,12 @@ def test_a_look_is_worth_nothing_where_only_the_mask_shows_a_forced_move(tmp_pat
     assert run.agent().worth([0], [0, 0, 1]) < 0.25 < run.agent().worth([0], [1, 1, 0])
 
 
+def test_a_run_that_reads_a_mask_is_refused_a_task_without_one(brief, brisk):
+    with pytest.raises(ImrlError, match="its 'action_mask' is missing"):
+        imrl.evaluate(brief(Masked), imrl.Task(Masked, mask=False), episodes=2)
+    assert imrl.evaluate(brief(imrl.Task(Masked, mask=False)), Masked, episodes=2)["episodes"] == 2
+
+
 def test_a_network_reads_a_mask_of_any_size_at_a_length_of_one():
     mask, read = torch.arange(400) < torch.tensor([[1], [400]]), []
     step = TensorDict(observation=torch.zeros(2, 1), action_mask=mask, batch_size=2)

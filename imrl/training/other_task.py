@@ -17,7 +17,7 @@ _log = logging.getLogger("imrl")
 
 def require_alike(env: TaskEnv, trained: TaskEnv, policy: TensorDictModuleBase) -> None:
     """Refuse `env` if `policy`, which was made for `trained`, would misread it."""
-    read = {path_of(key) for key in policy.in_keys} - {path_of(env.sets[0].mask)}
+    read = {path_of(key) for key in policy.in_keys}
     before, now = _spaces(trained), _spaces(env)
     paths = [path for path in before if any(path[: len(key)] == key for key in read)]
     if not (env.on_grid and env.actions > trained.actions):  # MiniGrid's first ones are the same
