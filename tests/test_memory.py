@@ -165,11 +165,12 @@ def test_with_memory_one_purchase_serves_the_episode(memory, tmp_path):
     assert means["return"] > 2.9 and means["inquiries"] == 1  # of 3 steps
 
 
-def test_blank_memories_do_not_skew_the_states_moments(tmp_path):
+def test_blank_memories_do_not_skew_the_states_moments(tmp_path, monkeypatch):
+    monkeypatch.setattr("imrl.envs.random_play.STEPS", 256)  # a short play's mean is too rough
     far = imrl.Task(Coin, state=lambda seen: seen["state"] + 100)
-    run = imrl.train(env=far, **SHORT | {"frames": 2048}, keep_message=True, out=tmp_path)
+    run = imrl.train(env=far, **SHORT | {"frames": 4096}, keep_message=True, out=tmp_path)
     (moments,) = find(run.policy, imrl.nn.Standardise)
-    assert (moments.mean.item(), moments.deviation.item()) == pytest.approx((100, 1), abs=0.3)
+    assert (moments.mean.item(), moments.deviation.item()) == pytest.approx((100, 1), abs=0.1)
 
 
 def test_the_actions_since_a_purchase_are_kept_latest_first():
