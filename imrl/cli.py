@@ -250,8 +250,10 @@ def make_parser() -> argparse.ArgumentParser:
         "file", nargs="?", metavar="FILE", help="A TOML file of settings, which flags override."
     )
     sweep.add_argument("--out", metavar="DIR", help="The study's folder.")
-    sweep.add_argument("--envs", nargs="+", metavar="ID", help="The tasks.")
-    sweep.add_argument("--setups", nargs="+", metavar="SETUP", help="Default: all four built in.")
+    sweep.add_argument("--envs", nargs="+", action="extend", metavar="ID", help="The tasks.")
+    sweep.add_argument(
+        "--setups", nargs="+", action="extend", metavar="SETUP", help="Default: all four built in."
+    )
     sweep.add_argument(
         "--seeds",
         nargs="+",

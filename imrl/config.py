@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Annotated, Any, Literal
 
@@ -313,11 +313,13 @@ class Config(BaseModel):
         )
 
 
-def unused_by(setup: str) -> set[str]:
-    """The settings that change nothing in a run of `setup`."""
+def unused_by(settings: Mapping[str, Any]) -> set[str]:
+    """The settings that change nothing in a run with this `setup`, and any `budget`."""
+    setup = settings["setup"]
     unused = {*PAYMENTS, "free_frames"} if setup in BASELINES else set()
     unused |= {"budget"} if setup in ("standard", "complete") else set()
-    return unused | ({"inquiry_rate"} if setup in SETUPS and setup != "random" else set())
+    at_its_rate = setup == "random" and settings.get("budget") is None
+    return unused | ({"inquiry_rate"} if setup in SETUPS and not at_its_rate else set())
 
 
 def env_name(env: Any) -> str:

@@ -210,11 +210,14 @@ def test_an_old_sweep_goes_on_with_its_begun_and_its_unbegun_runs(tmp_path, bris
         assert [run_one(config) for config in configs] == [None, None]
     assert [read_checkpoint(each)["frames"] for each in (begun, waiting)] == [6400, 6400]
     assert waiting.read_config()[0].price_form == "log"
-    upgraded = {"free_frames": 2150, "price_form": "softplus", "price_ceiling": 0.2}
+    upgraded = {"free_frames": 2150, "price_form": "softplus", "price_ceiling": 0.05}
     shutil.rmtree(waiting.path)
     lay_out(plan(study | upgraded | {"share_trunk": False}))
     with pytest.raises(ImrlError, match=r"holds a run with gamma=0\.99, not 0\.5"):
         lay_out(plan(study | {"gamma": 0.5}))
+    for name in ("price_ceiling", "price_scale", "free_frames"):
+        with pytest.raises(ImrlError, match=f"holds a run with {name}="):
+            lay_out(plan(study | {name: 5}))
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2"])

@@ -438,3 +438,41 @@ def test_names_stay_text(tmp_path):
     legend = report.figures["return_by_frames"].legends[0]
     assert {text.get_text().replace(r"\$", "$") for text in legend.get_texts()} == set(names)
     assert r"\<b\>\|x" in report.markdown
+
+
+@pytest.mark.parametrize(
+    ("returns", "final", "frames"),
+    [
+        ([0, 0, 1, 1], 0, math.inf),
+        ([0, 0, 1, 1], 1, 300),
+        ([0, 0, 0, 0], 1, 400),
+        ([0, 1, 1, 1], 0, 200),
+    ],
+)
+def test_a_late_rise_counts_only_if_the_final_evaluation_agrees(tmp_path, returns, final, frames):
+    write_run(tmp_path, "a", 0, final, returns)
+    assert imrl.report(tmp_path, threshold=0.9).table["frames_to_threshold"].tolist() == [frames]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("activation", ["relu", "tanh", "gelu"]), ("hold_time", [3, 5]), ("frames", ["4k", [84, 84]])],
+)
+def test_another_algorithms_variants_stay_apart_though_each_has_its_own_seed(
+    tmp_path, name, values
+):
+    for seed, value in enumerate(values):
+        write_run(tmp_path, "a", seed, 0.5, **{name: value})
+    assert list(seeds(tmp_path).values()) == [1] * len(values)
+
+
+def test_a_report_removes_the_figures_of_an_earlier_one_and_nothing_else(tmp_path):
+    write_run(tmp_path, "a", 0, 0.5)
+    report, mine = imrl.report(tmp_path), [tmp_path / "price.png", tmp_path / "photo.png"]
+    report.figures.clear()  # which take long to save
+    for each in mine:
+        each.touch()
+    report.save(tmp_path)
+    assert [each.exists() for each in mine] == [True, True]
+    report.save(tmp_path)
+    assert [each.exists() for each in mine] == [False, True]

@@ -13,7 +13,7 @@ import pytest
 
 import imrl
 from imrl import ImrlError
-from imrl.cli import main
+from imrl.cli import main, make_parser
 from imrl.errors import Interrupted
 from imrl.studies.plan import lay_out, plan, read_study
 from imrl.training.folder import RunFolder
@@ -47,6 +47,14 @@ def test_a_baseline_runs_once_for_all_the_prices_that_it_would_not_pay(tmp_path)
 def test_only_setups_that_may_ask_at_a_rate_run_at_each(tmp_path):
     axes = {"inquiry_rate": [0.1, 0.2], "setups": ["immarl", "random", "own=a:b"], "out": tmp_path}
     assert [each.setup_name for each in plan(axes)] == ["immarl", "random", "random", "own", "own"]
+    budgeted = plan(axes | {"budget": 0.5})  # which is the rate of `random`
+    assert [each.setup_name for each in budgeted] == ["immarl", "random", "own", "own"]
+
+
+def test_repeated_tasks_and_setups_add_up():
+    words = "sweep --setups a b --envs c --setups d --envs e --lr 1 --lr 2"
+    given = make_parser().parse_args(words.split())
+    assert (given.setups, given.envs, given.lr) == (["a", "b", "d"], ["c", "e"], [2])
 
 
 def test_a_study_at_one_price_can_take_another(tmp_path):

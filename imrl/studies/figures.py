@@ -26,14 +26,14 @@ COLUMNS = 4
 Styles = dict[str, dict[str, Any]]
 
 
-def draw(groups: Groups, table: pd.DataFrame, rows: str) -> dict[str, Figure]:
-    """Every figure that the runs have data for, by the name of its file."""
+def draw(groups: Groups, table: pd.DataFrame, rows: str) -> dict[str, Figure | None]:
+    """Every figure by the name of its file, or `None` if the runs have no data for it."""
     styles = _styles(setup for _, setup in groups)
     mode = "training" if rows == "train" else "execution"
     table = table.assign(family=[runs[0].family for runs in groups.values()])
     priced = {key: runs for key, runs in groups.items() if frontier(runs, "eq", "return")}
     has_frontier = table["env"].isin([env for env, _ in priced])
-    figures = {
+    return {
         "return_by_episodes": _curves(groups, styles, "episodes", "return", mode),
         "return_by_frames": _curves(groups, styles, "frames", "return", mode),
         **{name: _curves(groups, styles, "frames", name, mode) for name in ("voi", "eq", "price")},
@@ -42,7 +42,6 @@ def draw(groups: Groups, table: pd.DataFrame, rows: str) -> dict[str, Figure]:
         "final_return": _points(table, styles, "return"),
         "frames_to_threshold": _points(table, styles, "frames_to_threshold"),
     }
-    return {name: figure for name, figure in figures.items() if figure is not None}
 
 
 def frames_label(threshold: float) -> str:

@@ -65,7 +65,7 @@ def plan(settings: dict[str, Any]) -> list[Config]:
     for values in product(*(axes[name] for name in names)):
         chosen = dict(zip(names, values, strict=True))
         # A setup runs once for all the values of a setting that it has no use for.
-        unused = unused_by(chosen["setup"]) & {*varied, "budget"} & chosen.keys()
+        unused = unused_by(chosen) & {*varied, "budget"} & chosen.keys()
         if any(chosen.pop(name) != axes[name][0] for name in unused):
             continue
         config = Config(**fixed | chosen)
@@ -127,11 +127,14 @@ def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
     held = dict(stored.extended(max(stored.frames, wanted.frames)))
     asked = dict(wanted) | wanted.schedules
     free = {"out", "frames", "wandb_group", *MOVABLE, *unchanged, *unplaced}  # a study may move
-    free |= unused_by(wanted.setup)
+    free |= unused_by(dict(wanted))
     if old := folder.notes().get("format_1"):  # it was laid out with that format's defaults
-        held |= {name: old.get(name, value) for name, value in format_1.defaults().items()}
+        old = format_1.defaults() | old
+        held |= format_1.for_weights(stored, old, unit=1).model_dump(include=format_1.ADDED)
+        held |= {name: old[name] for name in format_1.defaults()}
         asked = format_1.defaults(wanted.preset) | wanted.model_dump(exclude_unset=True)
-        free |= {*format_1.RESTATED}
+        # Once the run has gone on, it also has its prices in today's unit.
+        free |= {name for name in format_1.PRICES if asked[name] == (getattr(stored, name) or 0)}
     for name, value in asked.items():
         if name in Config.model_fields and name not in free and value != held[name]:
             raise ImrlError(

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from imrl.studies.statistics import group, tabulate
 from imrl.studies.variants import tell_apart
 from imrl.training.console import number
 
+KINDS = ("png", "pdf")
 MOST_LISTED = 50  # missing runs in the summary
 _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"  # the start of a name that a spreadsheet would run
 _REPRICED = (
@@ -34,11 +36,14 @@ class Report:
     figures: dict[str, Figure]
     missing: list[str]
     markdown: str
+    undrawn: tuple[str, ...] = ()  # the figures that these runs have no data for
 
     def save(self, out: str | os.PathLike[str]) -> Path:
-        """Write results.csv, summary.md, and each figure as PNG and PDF."""
+        """Write results.csv, summary.md, and each figure as PNG and PDF, over any old report."""
         folder = Path(out).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
+        for name, kind in product(self.undrawn, KINDS) if (folder / "results.csv").exists() else ():
+            (folder / f"{name}.{kind}").unlink(missing_ok=True)
         table = self.table.copy()
         for name in ("env", "setup"):
             table[name] = table[name].str.replace(_FORMULA, "'", regex=True)
@@ -46,9 +51,8 @@ class Report:
         table.to_csv(folder / "results.csv", index=False, float_format="%.10g")
         (folder / "summary.md").write_text(self.markdown, encoding="utf-8")
         with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
-            for name, figure in self.figures.items():
-                figure.savefig(folder / f"{name}.png")
-                figure.savefig(folder / f"{name}.pdf")
+            for (name, figure), kind in product(self.figures.items(), KINDS):
+                figure.savefig(folder / f"{name}.{kind}")
         return folder
 
 
@@ -80,7 +84,9 @@ def report(
         raise ImrlError(f"no run has the setup {versus!r}.{suggestion(versus, setups)}")
     table = tabulate(groups, threshold, versus)
     summary = _markdown(table, missing, notes, versus, curves)
-    return Report(table, draw(groups, table, curves), missing, summary)
+    every = draw(groups, table, curves)
+    figures = {name: figure for name, figure in every.items() if figure is not None}
+    return Report(table, figures, missing, summary, tuple(every.keys() - figures.keys()))
 
 
 def _markdown(

@@ -135,7 +135,8 @@ def _summary(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | No
         return None
     summary = read_json(folder.summary)
     summary["frames"] = _number(summary, "frames", "summary.json")
-    if summary["frames"] < _number(settings, "frames", "config.json"):
+    planned = settings.get("frames")  # which another algorithm may use for anything
+    if isinstance(planned, int | float) and summary["frames"] < planned:
         return None
     if math.isnan(_number(summary, "return", "summary.json")):
         raise ImrlError("summary.json needs 'return', as a finite number.")

@@ -97,16 +97,17 @@ def default_threshold(env: str, setups: list[list[Record]]) -> float:
 def frames_to(record: Record, threshold: float) -> float:
     """The first frame from which three rows in succession have the return; infinite if none does.
 
-    One row would not do: the first episodes to end are the lucky ones. At a run's end two are
-    enough, and the final evaluation speaks for the last row.
+    One row would not do: the first episodes to end are the lucky ones. The final evaluation
+    stands for the rows after the last, and is enough by itself for the last frame.
     """
     frames, returns = _defined(record, "frames", "return")
     if not len(frames) or np.isnan(threshold) or record.repriced:
         return np.nan
-    for row in range(len(frames) - 1):
+    returns = np.append(returns, record.final["return"] if record.final else -np.inf)
+    for row, frame in enumerate(frames):
         if returns[row : row + 3].min() >= threshold:
-            return frames[row]
-    return frames[-1] if record.final and record.final["return"] >= threshold else np.inf
+            return frame
+    return frames[-1] if returns[-1] >= threshold else np.inf
 
 
 def area(record: Record, start: float, end: float) -> float:

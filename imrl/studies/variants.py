@@ -13,7 +13,9 @@ DIALS = ("budget", "inquiry_rate", *PAYMENTS)  # settings that move EQ
 _NOT_A_VARIANT = BOOKKEEPING | {"env", "setup", "seed", "format_version", "run_id"}
 _LENGTH = ("frames", "anneal_start", "anneal_end", "earlier_frames")
 _LABEL = re.compile(
-    r"(^|[\W_])(name|id|(log|out)?dir|path|folder|time(stamp)?|date|seed|pid|host|url)s?$", re.I
+    r"(^|[\W_])(name|id|(log|out)?dir|path|folder|timestamp|date|seed|pid|host|url)s?$"
+    r"|(^|\.|(start|end|wall)_?)time$",
+    re.I,
 )
 
 Variant = dict[str, str]
@@ -106,7 +108,7 @@ def _without_unused(runs: list[Record], variants: list[Variant]) -> list[Variant
     """Less what each setup never reads, which would split its seeds unless all runs share it."""
     shared = dict(set.intersection(*({*variant.items()} for variant in variants)))
     return [
-        _without(variant, unused_by(run.setup) - shared.keys())
+        _without(variant, unused_by(run.settings) - shared.keys())
         for run, variant in zip(runs, variants, strict=True)
     ]
 
@@ -139,7 +141,7 @@ def _labels(runs: list[Record], variants: list[Variant]) -> list[str]:
             return False
         worded = all(isinstance(each, str) for each in seen)
         seeded = all(str(run.seed) in str(each) for run, each in zip(runs, seen, strict=True))
-        return bool(_LABEL.search(name)) or (worded and (seeded or len(runs) > 2))
+        return bool(_LABEL.search(name)) or (worded and seeded)
 
     labels: list[str] = []
     for name in sorted(filter(is_label, variants[0]), key=lambda name: not _LABEL.search(name)):

@@ -22,10 +22,8 @@ _PAPER = {
     "price_ceiling": None, "message_advantage": "explorer", "trust_region": 0.0, "warmup": 0,
     "ramp": 0,
 }  # fmt: skip
-# Today's settings that a run of format 1 lacked, or had in another unit.
-RESTATED = (
-    "share_trunk raw_readings spread free_frames price_form price_scale price_ceiling".split()
-)
+ADDED = {"share_trunk", "raw_readings", "spread", "free_frames", "price_form"}  # since format 1
+PRICES = ("price_scale", "price_ceiling")  # which were in a unit that was measured
 _GONE = ("reward_scale", "warmup", "ramp", "gate_sampling")
 
 
@@ -36,9 +34,8 @@ def defaults(preset: Any = None, frames: int = 1_000_000) -> Settings:
 
 
 def lasting(old: Settings) -> Settings:
-    """The settings that mean today what they did. Prices were in a unit that was measured."""
-    changed = (*_GONE, "price_scale", "price_ceiling")
-    return {name: value for name, value in (_DEFAULTS | old).items() if name not in changed}
+    """The settings that mean today what they did."""
+    return {name: value for name, value in (_DEFAULTS | old).items() if name not in _GONE + PRICES}
 
 
 def for_weights(config: Config, old: Settings, unit: float) -> Config:
