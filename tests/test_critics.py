@@ -1,5 +1,6 @@
 """What the default critic reads."""
 
+import gymnasium
 import own_tasks
 import pytest
 import torch
@@ -70,3 +71,30 @@ def test_a_view_of_the_users_own_on_minigrid_is_read_too(short_play):
 def test_with_a_kept_message_the_price_comes_as_waves(keep_message, read):
     critic = made("MiniGrid-Empty-5x5-v0", keep_message=keep_message, fixed_price=1)[2]
     assert [each.key for each in find(critic, imrl.Trunk)] == read
+
+
+def ending(terminated, truncated=lambda self: False):
+    def step(self, action):
+        seen, reward, *_ = own_tasks.Plain.step(self, action)
+        return seen, reward, terminated(self), truncated(self), {}
+
+    return own_tasks.variant(step=step)
+
+
+def late_resets():
+    return gymnasium.vector.SyncVectorEnv([own_tasks.Plain] * 2)
+
+
+@pytest.mark.parametrize(
+    ("source", "timed"),
+    [
+        (ending(lambda self: self.t == 300), True),
+        (ending(lambda self: self.t == 9 or self.np_random.random() < 0.05), True),
+        (late_resets, True),
+        (ending(lambda self: self.bit == 1), False),
+        (ending(lambda self: False, lambda self: self.t == 9), False),
+        (tasks.Doors, False),
+    ],
+)
+def test_the_critic_gets_the_time_if_episodes_terminate_at_a_fixed_one(source, timed):
+    assert ("episode_clock" in made(source)[2].in_keys) == timed

@@ -145,6 +145,7 @@ def policy_for(name):
 def test_a_level_lasts_an_episode(source, carried_by, short_play):
     env = imrl.make_env(f"own_tasks:{source}", 16, 0)
     policy, sets = policy_for(source), env.sets
+    policy = policy[:-1] if carried_by == "nothing" else policy  # a clock must be carried
     collector = Collector(
         env.carry(policy) if carried_by == "carry" else env,
         policy,

@@ -97,7 +97,7 @@ def _played(task: Task) -> _Play:
         engine, rows, rewards = views.engine, [], []
 
         def play() -> None:
-            for step, (reward, _) in enumerate(islice(random_steps(views), STEPS)):
+            for step, (reward, *_) in enumerate(islice(random_steps(views), STEPS)):
                 rewards.append(reward)
                 if step % KEPT_EVERY == 0:
                     rows.append({json.dumps(key): each for key, each in views.raw().items()})

@@ -19,6 +19,7 @@ KEPT = 0.2  # of the steps, so that a sample of large pictures stays small
 GOLDEN = (5**0.5 - 1) / 2  # whose multiples fall in step with no length of episode
 # So many environments play on until each has ended an episode, since a reward may come only then.
 PATIENT, MOST_STEPS = 2, 20_000
+TIMED = 0.25  # of the episodes, that terminate at the greatest length if that is a deadline
 
 
 class Scales(NamedTuple):
@@ -36,12 +37,14 @@ class Scales(NamedTuple):
 class RandomPlay(NamedTuple):
     """`views` holds a sample of each view, along its first dimension. `scales` takes a discount.
 
-    `wide` has the keys of the arrays whose variation float32 would blur.
+    `wide` has the keys of the arrays whose variation float32 would blur. `deadline` is whether
+    episodes terminate at a fixed time, so that a value depends on the time that is left.
     """
 
     views: TensorDictBase
     scales: Callable[[float], Scales]
     wide: set[tuple[str, ...]]
+    deadline: bool = False
 
 
 def random_actions(views: Views, rng: np.random.Generator) -> Array:
@@ -51,14 +54,15 @@ def random_actions(views: Views, rng: np.random.Generator) -> Array:
     return engine.actions.sample(rng, (engine.count, *engine.learners), mask)
 
 
-def random_steps(views: Views) -> Iterator[tuple[Array, Array]]:
-    """Play legal actions from a fixed seed. Yields rewards and ends, after any resets."""
+def random_steps(views: Views) -> Iterator[tuple[Array, Array, Array]]:
+    """Play legal actions from a fixed seed. Yields rewards, ends and terminations, after resets."""
     engine, rng = views.engine, np.random.default_rng(0)
     engine.seed(0)
     engine.restart(np.arange(engine.count), fresh=True)
-    reward, done = np.zeros((engine.count, *engine.learners, 1)), np.zeros((engine.count, 1), bool)
+    reward = np.zeros((engine.count, *engine.learners, 1))
+    done = terminated = np.zeros((engine.count, 1), bool)
     while True:
-        yield reward, done
+        yield reward, done, terminated
         reward, terminated, truncated = engine.step(random_actions(views, rng))
         require_finite(reward)
         if (done := terminated | truncated).any():
@@ -70,8 +74,8 @@ def play(views: Views) -> RandomPlay:
     """Play the engine of `views` at random."""
     engine, samples, steps = views.engine, [], []
     unfinished = np.arange(engine.count) < PATIENT
-    for step, (reward, done) in enumerate(random_steps(views)):
-        steps.append((reward.reshape(engine.count, -1), done, ~engine.idle))
+    for step, (reward, done, terminated) in enumerate(random_steps(views)):
+        steps.append((reward.reshape(engine.count, -1), done, terminated.copy(), ~engine.idle))
         unfinished &= ~done[:, 0]
         if step >= STEPS:
             engine.idle[:] = ~unfinished
@@ -86,8 +90,16 @@ def play(views: Views) -> RandomPlay:
     views.narrow(wide)
     like = TensorDict(views(engine.look()), [engine.count])
     sample = sample.named_apply(lambda key, each: each.to(like[key].dtype), nested_keys=True)
-    rewards, ends, played = map(np.array, zip(*steps[1:], strict=True))
-    return RandomPlay(sample, partial(_scales, rewards, ends, played), wide)
+    rewards, ends, terminated, played = map(np.array, zip(*steps[1:], strict=True))
+    deadline = _has_deadline(ends[..., 0] & played, terminated[..., 0])
+    return RandomPlay(sample, partial(_scales, rewards, ends, played), wide, deadline)
+
+
+def _has_deadline(ends: Array, terminated: Array) -> bool:
+    """Both are `[T, B]`. Episodes of one step, such as a late reset's, tell nothing."""
+    lengths = np.concatenate([np.diff(np.flatnonzero(each), prepend=-1) for each in ends.T])
+    timed = terminated.T[ends.T] & (lengths == lengths.max(initial=2))
+    return bool(timed.sum() >= max(PATIENT, TIMED * (lengths > 1).sum()))
 
 
 def _is_blurred(sample: Tensor) -> bool:

@@ -18,6 +18,7 @@ class Clock(MosaicModule):
     Each number goes from 0 towards 3, by half of what is left every 8, 32 and 128 steps. Put it in
     any policy that keeps a message, and give that key to the critic as `context`. The critic would
     otherwise tell the time by the message's age, and blame a purchase for any trend or deadline.
+    It also serves a task that terminates at a fixed time, where the end would come as a surprise.
 
     Args:
         learners: `(N,)` for a group.

@@ -97,7 +97,8 @@ class _Builder:
             context=list(context),
             keys=env.sets,
         )
-        clock = [Clock(learners=env.learners, keys=self.keys)] if kept else []
+        timed = kept or env.random_play.deadline
+        clock = [Clock(learners=env.learners, keys=self.keys)] if timed else []
         return [*prices, *gates, *messages, *recurrence, actor, *actions, *clock]
 
     def head(self, key: NestedKey, outputs: int, **options: Any) -> dict[str, Any]:
