@@ -8,11 +8,12 @@ import pytest
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.distributions import Normal
 from torchrl.data import Bounded, Categorical, MultiCategorical, Unbounded
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.modules import TanhNormal
+from torchrl.modules import ProbabilisticActor, TanhNormal
 
 import imrl
 
@@ -77,7 +78,7 @@ def test_bounded_actions_fill_their_range_with_the_density_of_torchrls_tanh_norm
 def test_each_dimension_keeps_its_own_bounds_and_its_density_fits_its_draws(low, high):
     spec = Bounded(torch.tensor([low, -math.inf]), torch.tensor([high, math.inf]))
     action = acted(spec, [0.2, 0, -0.5, 0])[1]["action"]
-    assert low < action[:, 0].min() and action[:, 0].max() < high and action.abs().max() < 10
+    assert low < action[:, 0].min() and action[:, 0].max() < high and action.abs().max() < 30
     assert action[:, 1].min() < -3 and action[:, 1].max() > 3
 
     actor, step = acted(spec[:1], [0.2, -0.5])
@@ -123,3 +124,23 @@ def test_no_illegal_action_is_taken_and_ratios_start_at_one(source, tiny, tmp_pa
     run = imrl.train(**settings, out=tmp_path, callback=rows.append)
     assert rows[-1]["loss/kl_approx"] < 1e-7
     imrl.evaluate(run, greedy=True, episodes=4)  # the task itself refuses an illegal action
+
+
+def test_an_actor_of_the_users_own_that_ignores_the_mask_is_refused(tiny, tmp_path):
+    def careless(config, env):
+        logits = TensorDictModule(nn.Linear(1, 2), ["observation"], ["logits"])
+        kind = torch.distributions.Categorical
+        return ProbabilisticActor(logits, ["logits"], distribution_class=kind, return_log_prob=True)
+
+    task = imrl.Task(
+        own_tasks.Plain, mask=lambda x: torch.tensor([0, 1]).expand(len(x["state"]), 2)
+    )
+    with pytest.raises(imrl.ImrlError, match="'action_mask' forbids"):
+        imrl.train(**tiny | {"env": task}, setup=careless, out=tmp_path)
+
+
+def test_the_distance_from_a_lone_bound_is_learned_by_its_logarithm():
+    spec = Bounded(torch.tensor([2, -math.inf, 0]), torch.tensor([math.inf, 2, math.inf]))
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        action = acted(spec, [math.log(100), -math.log(100), 500, 0, 0, 0])[1]["action"][0]
+    assert action[:2].tolist() == pytest.approx([102, -98]) and action.isfinite().all()

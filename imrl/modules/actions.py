@@ -14,6 +14,7 @@ from imrl.errors import ImrlError
 from imrl.keys import read
 
 NARROWEST, WIDEST = -5.0, 2.0  # a real action's log-deviation
+FARTHEST = 23.0  # the logarithm of its distance from a lone bound
 ILLEGAL = -1e9  # a logit; minus infinity would make the entropy's gradient NaN
 ENDLESS = 1e30  # a bound past this, such as the largest float32, is none
 
@@ -84,11 +85,15 @@ class Reals(nn.Module):
 
 
 def squash(sample: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Each number into its own range: by a tanh between two bounds, and a softplus from one."""
+    """Each number into its own range: by a tanh between two bounds, and an exponential from one.
+
+    One bound says nothing of an action's size, so that is learned by its logarithm.
+    """
     below, above = low > -torch.inf, high < torch.inf
     low, high = low.where(below, 0), high.where(above, 0)
     between = torch.lerp(low, high, (2 * sample).sigmoid())
-    from_one = torch.where(below, low + softplus(sample), high - softplus(-sample))
+    gap = sample.where(below, -sample).clamp(max=FARTHEST).exp()
+    from_one = torch.where(below, low + gap, high - gap)
     return torch.where(below & above, between, from_one.where(below | above, sample))
 
 
@@ -106,14 +111,13 @@ class Squash(Transform):
         return squash(x, self.low, self.high)
 
     def _inverse(self, y: Tensor) -> Tensor:
-        over, under = (gap.clamp(1e-30, ENDLESS) for gap in (y - self.low, self.high - y))
-        rising, falling = (gap + (-torch.expm1(-gap)).log() for gap in (over, under))
-        from_one = torch.where(self.below, rising, -falling).where(self.below | self.above, y)
-        return torch.where(self.below & self.above, (over.log() - under.log()) / 2, from_one)
+        over, under = (gap.clamp(1e-30, ENDLESS).log() for gap in (y - self.low, self.high - y))
+        from_one = torch.where(self.below, over, -under).where(self.below | self.above, y)
+        return torch.where(self.below & self.above, (over - under) / 2, from_one)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         between = (2 * (self.high - self.low)).log() - softplus(2 * x) - softplus(-2 * x)
-        from_one = -softplus(torch.where(self.below, -x, x)) * (self.below | self.above)
+        from_one = x.where(self.below, -x) * (self.below | self.above)
         return torch.where(self.below & self.above, between, from_one)
 
 

@@ -1,4 +1,4 @@
-"""A user's own policy factory and critic: how a run names them, and asks for them again."""
+"""A user's own policy factory and critic: how a run checks, names and asks again for them."""
 
 import re
 from functools import partial
@@ -7,12 +7,14 @@ from numbers import Real
 from typing import Any
 from zlib import crc32
 
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from imrl.config import SETUPS, Config, env_name, is_lost
 from imrl.envs import TaskEnv
 from imrl.errors import ImrlError
+from imrl.modules.actions import actions_of
 from imrl.training.environments import TRUST
 from imrl.training.folder import RunFolder
 from imrl.training.setups import Factory, checked
@@ -45,6 +47,19 @@ def own_critic(
             f"returns one, not {type(critic).__name__}."
         )
     return critic
+
+
+def require_legal(batch: TensorDictBase, env: TaskEnv) -> None:
+    """Refuse an actor that took a masked action in `batch`."""
+    keys = env.sets[0]
+    if keys.mask in env.views.lenses:
+        choices = actions_of(env.action_spec).to(env.device)
+        illegal = choices.code(batch.get(keys.action)).bool() & ~batch.get(keys.mask)
+        if (illegal & batch.get(keys.active, True)).any():
+            raise ImrlError(
+                f"the policy took an action that {keys.mask!r} forbids. Give its actor a "
+                "MaskedCategorical that reads that key, or use Task(..., mask=False)."
+            )
 
 
 def objects(factory: Factory | None, critic: Any) -> list[str]:
