@@ -135,6 +135,7 @@ def test_a_runs_budget_lowers_no_listed_price_and_a_callback_does_not_skip_it(tm
     assert all(
         loose.summary["price"][name] >= 0.999 * each for name, each in loose.env.prices.items()
     )
+    assert loose.summary["scan/price"] == loose.summary["price"]["scan"]
     assert loose.agent(price={"scan": 1}).price == loose.env.prices | {"scan": 1}
     tight = imrl.train(
         env=imrl.tasks.Doors, **small, fixed_price=1e-6, budget=0.1, out=tmp_path / "tight"

@@ -72,8 +72,9 @@ def test_actions_are_sampled_unless_greedy():
 
 
 @pytest.mark.parametrize(("budget", "price"), [(0.9, 0.1), (0.6, 0.2), (0.01, 0.8)])
-def test_a_budget_finds_the_lowest_price_that_keeps_it(budget, price):
+def test_a_budget_finds_the_lowest_price_that_keeps_it(budget, price, caplog):
     means = play(budget=budget)
+    assert ("EQ jumps from 0.2" in caplog.text) == ("unspent" in caplog.text) == (budget == 0.01)
     assert means["eq"] <= budget and price * 0.999 <= means["price"] < price * 1.03
     if means["eq"] < 0.8 * budget:  # a price only 2% lower could spend the rest
         assert means["price"] < price * 1.002

@@ -26,7 +26,8 @@ def run(tmp_path_factory):
 def said(run, earned, eq, frontier, trained=None, paid=0.0, at_price=None):
     summary = point(earned, eq) | {"paid": paid, "episodes": 1000, "frontier": frontier}
     summary["net_return"] = earned - paid
-    rows = [{"frames": run.frames, "train/episodes": 500, "train/return": trained or earned}]
+    net = trained or summary["net_return"]
+    rows = [{"frames": run.frames, "train/episodes": 500, "train/net_return": net}]
     return symptom(replace(run, summary=summary), rows, lambda: CHANCE, at_price)
 
 
@@ -63,7 +64,8 @@ def test_sound_figures_get_no_line(run, figures):
     assert said(run, *figures) is None
 
 
-def test_not_asking_at_a_price_that_the_user_set_is_no_symptom(run):
+def test_not_asking_at_a_price_that_the_user_or_a_budget_set_is_no_symptom(run):
+    assert said(replace(run, config=imrl.Config(budget=0.1)), 0.5, 0.0, SELLS) is None
     policy = imrl.make_policy(imrl.Config(fixed_price=0.9), run.env)
     assert said(replace(run, policy=policy), 0.5, 0.0, SELLS) is None
 

@@ -24,6 +24,9 @@ ROUGH_EPISODES = 128  # with which a search finds its way
 DEAREST = 1e30  # price, so that its sums fit a float32
 FARTHEST = 20  # in log price from the trained range, that a search goes
 SPENT = 0.8  # of a budget, under which a coarse price may be wasting it
+FINEST = 0.001  # in log price, that a search then tells apart
+
+_log = logging.getLogger("imrl")
 
 Price = float | Mapping[str, float]
 
@@ -107,7 +110,7 @@ def warn_outside_range(policy: torch.nn.Module, prices: Mapping[str, float]) -> 
     for spread in find(policy, PriceSpread):
         for keys, (low, high) in zip(spread.sets, spread.ranges, strict=True):
             if not 0.99 * low <= prices.get(keys.explorer, low - fee) + fee <= 1.01 * high:
-                logging.getLogger("imrl").warning(
+                _log.warning(
                     "Paying %g is outside the trained range, %.3g to %.3g. The learner still asks "
                     "less as the price rises, but may not do its best.",
                     *(prices[keys.explorer] + fee, low, high),
@@ -142,9 +145,13 @@ class Demand:
         return self.summary(self.stage.totals(self.changes(prices), episodes), prices)
 
     def summary(self, totals: torch.Tensor, prices: Mapping[str, float]) -> dict[str, Any]:
-        means, each = summarise(totals, sellers(self.stage.sets)), self.fixed | dict(prices)
+        names = sellers(self.stage.sets)
+        means, each = summarise(totals, names), self.fixed | dict(prices)
         alike = len(each) == len(self.names) and len(set(each.values())) == 1
-        return means | ({"price": each[self.names[0]] if alike else each} if prices else {})
+        if prices:
+            means["price"] = each[self.names[0]] if alike else each
+            means |= {f"{name}/price": each[name] for name in names if name in each}
+        return means
 
     def prices(self, price: Price | None, budget: float | None) -> dict[str, float]:
         """The prices that `evaluate`'s arguments ask for."""
@@ -159,7 +166,7 @@ class Demand:
             try:
                 return self.within(run.budget, sum(self.fixed.values()) / len(self.names))
             except Unkept as error:  # which must not keep a run from ending, or from playing
-                logging.getLogger("imrl").warning("%s It plays at the run's own price.", error)
+                _log.warning("%s It plays at the run's own price.", error)
         return {}
 
     def within(self, budget: float, least: float = 0) -> dict[str, float]:
@@ -186,7 +193,13 @@ class Demand:
             cause = f"it scales the listed prices, so {free} would stay free" if free else cause
             raise Unkept(f"no price keeps a budget of {budget:g}: {cause}.")
         if eq(episodes, found) < SPENT * budget:  # demand is steep here
-            found = _lowest(partial(fits, episodes), found, 0.02, *limits, 0.001)
+            found = _lowest(partial(fits, episodes), found, 0.02, *limits, FINEST)
+        if found > limits[0] and eq(episodes, found) < SPENT * budget:
+            _log.warning(
+                "EQ jumps from %.3g to %.3g at a price of %.4g, so that price leaves much of the "
+                "budget of %g unspent. To spend it, play some episodes at a lower one.",
+                *(eq(episodes, found - FINEST), eq(episodes, found), math.exp(found), budget),
+            )
         return self.along(least if found == limits[0] else math.exp(found))
 
     def frontier(self) -> list[dict[str, Any]]:
@@ -196,11 +209,9 @@ class Demand:
         return rows
 
     def row(self, price: float) -> dict[str, Any]:
-        means = self.means(prices := self.along(price))
-        row = {"price": price} | {name: means[name] for name in FRONTIER}
-        for name in sellers(self.stage.sets):
-            row |= {f"{name}/price": prices[name], f"{name}/inquiries": means[f"{name}/inquiries"]}
-        return row
+        means, names = self.means(self.along(price)), sellers(self.stage.sets)
+        own = (f"{name}/{field}" for name in names for field in ("price", "inquiries"))
+        return {"price": price} | {name: means[name] for name in (*FRONTIER, *own)}
 
 
 def _lowest(

@@ -100,12 +100,13 @@ def _disagreeing(run: Run, summary: Row, rows: list[Row], chance: Returns) -> st
     count = sum(row["train/episodes"] for row in late)
     if count < FEWEST_EPISODES or run.config.budget:  # a budget sets another price
         return None
-    trained = sum(row["train/return"] * row["train/episodes"] for row in late) / count
+    # A gate that is sampled buys some messages at a loss, which raises its gross return.
+    trained = sum(row["train/net_return"] * row["train/episodes"] for row in late) / count
     halfway = (trained + chance.mean) / 2
-    if chance.beaten_by(halfway, count) and summary["return"] < halfway:
+    if chance.beaten_by(halfway, count) and summary["net_return"] < halfway:
         return (
-            f"Training and evaluation disagree: the return was {trained:.3g} at the end of "
-            f"training, and is {summary['return']:.3g} in evaluation"
+            f"Training and evaluation disagree: the net return was {trained:.3g} at the end of "
+            f"training, and is {summary['net_return']:.3g} in evaluation"
         )
     return None
 
@@ -123,7 +124,7 @@ def _idle(run: Run, summary: Row, chance: Returns) -> str | None:
         )
     if frontier and not any(point["inquiries"] for point in frontier):
         return "The learner never asks, at any price"
-    overpriced = not summary["inquiries"] and find(run.policy, InformationValue)
+    overpriced = not (summary["inquiries"] or run.budget) and find(run.policy, InformationValue)
     as_it_is = chance._replace(mean=summary["return"], episodes=summary["episodes"])
     if overpriced and as_it_is.beaten_by(cheapest, min(summary["episodes"], FRONTIER_EPISODES)):
         return "The learner never asks at the explorer's price, but gains by asking at lower ones"
