@@ -13,6 +13,7 @@ from .modules import ChannelFee as ChannelFee
 from .modules import Clock as Clock
 from .modules import ExplorerMessage as ExplorerMessage
 from .modules import FixedPrice as FixedPrice
+from .modules import Impatience as Impatience
 from .modules import InformationValue as InformationValue
 from .modules import InquiryGate as InquiryGate
 from .modules import MessageMask as MessageMask

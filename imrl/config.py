@@ -39,6 +39,7 @@ PAPER = {
     "encoder": "cnn",
     "share_trunk": False,
     "dru": "relaxed",
+    "impatience": 0.0,
     "price_form": "softplus",
     "price_scale": 1.0,
     "message_advantage": "explorer",
@@ -97,6 +98,9 @@ class Config(BaseModel):
     study that."""
     dru_noise: Positive = 2.0
     """The deviation of the gate's noise. With more, the gate tries both choices for longer."""
+    impatience: Weight = 2.0
+    """How fast a gate with a memory lowers its bar in execution mode, while it waits. Raise it if
+    the learner asks in training but not in evaluation; 0 is a plain threshold."""
     inquiry_rate: Share = 0.5
     """The chance that `random` asks. Match it to another run's EQ, for a fair baseline."""
     message_size: Width = 8

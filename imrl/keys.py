@@ -13,7 +13,7 @@ _PER_LEARNER = "observation price inquiry message action reward fee active mask"
 _DERIVED = {
     "price": ("level", "pull", "kind", "draw"),
     "message": ("reading", "kept", "since"),
-    "inquiry": ("cost",),
+    "inquiry": ("cost", "urge"),
 }
 FREE, RANGED, OWN = 1, 2, 3  # the kinds of a training episode; see `PriceSpread`
 # A gate or a fee writes a key with the first ending, and a market on an environment the second.
@@ -65,6 +65,8 @@ class Keys:
     since: NestedKey = field(init=False, repr=False)
     # of an inquiry, in units of the learner's advantage
     cost: NestedKey = field(init=False, repr=False)
+    # what waiting has added to the log-odds of a gate in execution mode
+    urge: NestedKey = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in _PER_LEARNER:

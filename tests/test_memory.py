@@ -39,6 +39,31 @@ def test_readings_add_up_only_as_they_are_bought_and_their_sum_fades():
     assert total.item() == pytest.approx((8 / 4 - 2 / 2) / 4, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("chance", "steps"), [(0.6, range(100)), (0.2, range(4, 100, 5)), (0.05, [])]
+)
+def test_a_steady_chance_of_asking_opens_the_gate_in_execution_unless_it_is_slight(chance, steps):
+    """At 0.2 the log-odds are -1.386, and three waits add 1.28 where four add 1.68."""
+    dru = imrl.nn.DRU()
+    logit = torch.tensor([[chance]]).logit() / dru.sharpness
+    gate = imrl.InquiryGate(lambda seen, price: logit, dru)
+    policy, urge, asked = TensorDictSequential(gate, imrl.Impatience(2)), torch.zeros(1, 1), []
+    for at in range(100):
+        with imrl.execution_mode():
+            step = policy(TensorDict(observation=urge, price=urge, inquiry_urge=urge, batch_size=1))
+        urge, asked = step["next", "inquiry_urge"], asked + [at] * int(step["inquiry"])
+    assert asked == [*steps]
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [({}, 0), (BOTH, 1), ({"recurrent": True}, 1), ({"recurrent": True, "preset": "paper"}, 0)],
+)
+def test_only_a_gate_with_a_memory_is_impatient(settings, count):
+    policy = imrl.make_policy(imrl.Config(**settings), imrl.make_env(Coin, 2))
+    assert len(find(policy, imrl.Impatience)) == count
+
+
 def test_a_kept_message_may_not_be_rebuilt_from_the_present_state():
     trunk = imrl.Trunk(MLP(3, 3), "state")
     message, spec = imrl.ExplorerMessage(MLP(3, 4), view=trunk.features), Bounded(0, 1, (3,))

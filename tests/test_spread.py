@@ -123,6 +123,16 @@ def test_the_window_finds_a_messages_worth_in_episodes_that_never_end(worth, env
     assert worth < torch.tensor(tops[75:]).median() < 5 * worth
 
 
+@pytest.mark.parametrize(("urge", "rises"), [(0.5, False), (1.5, True)])
+def test_the_window_follows_a_gate_that_would_open_after_a_wait(urge, rises):
+    spread = imrl.PriceSpread(free_frames=0)
+    batch, before = endless(spread, torch.zeros(2000, 3), 1), spread.top.item()
+    for key, value in {"inquiry": 1, "inquiry_log_prob": -1.4, "inquiry_urge": urge}.items():
+        batch[key] = torch.full_like(batch["price"], value)  # log-odds of -1.12
+    spread.advance(1600, batch)
+    assert (spread.top > before) == rises
+
+
 def test_multi_step_returns_do_not_move_the_window():
     spread = imrl.PriceSpread(free_frames=0)
     batch, before = endless(spread, torch.zeros(2000, 3), 4), spread.top.item()

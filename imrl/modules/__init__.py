@@ -4,7 +4,7 @@ from imrl.modules.actor import MessageMask, MosaicActor
 from imrl.modules.base import Decision, MosaicModule, executing, execution_mode
 from imrl.modules.clock import Clock
 from imrl.modules.critic import MosaicCritic
-from imrl.modules.gate import InquiryGate, RandomGate
+from imrl.modules.gate import Impatience, InquiryGate, RandomGate
 from imrl.modules.memory import ActionMemory, MessageMemory, MessageSum, Recurrence
 from imrl.modules.message import ExplorerMessage, SensorReading
 from imrl.modules.price import ChannelFee, FixedPrice, InformationValue
@@ -18,6 +18,7 @@ __all__ = [
     "Decision",
     "ExplorerMessage",
     "FixedPrice",
+    "Impatience",
     "InformationValue",
     "InquiryGate",
     "MessageMask",

@@ -7,13 +7,25 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Bernoulli
+from torchrl.envs import TensorDictPrimer
 
 from imrl.config import DEFAULTS, number
-from imrl.keys import FREE, KEYS, OWED, Keys, beside, read, require_known_to_market, shaped
-from imrl.modules.base import Decision, MosaicModule, executing, run_net
+from imrl.keys import (
+    FREE,
+    KEYS,
+    OWED,
+    Keys,
+    beside,
+    read,
+    require_known_to_market,
+    shaped,
+    upcoming,
+)
+from imrl.modules.base import UNCARRIED, Decision, MosaicModule, executing, run_net
 from imrl.nn import DRU
 
 FREE_RATE = 0.75  # of inquiries in a free episode
+FADING = 0.5 ** (1 / 16)  # of an urge at each step, so that a slight chance never adds up
 
 
 class _Gate(MosaicModule):
@@ -58,7 +70,7 @@ class InquiryGate(_Gate):
         self.out_keys = [keys.inquiry, self.owed_key, self.record_key]
 
     def logit(self, tensordict: TensorDictBase) -> Tensor:
-        """Above 0 where the gate inquires in execution mode."""
+        """Above 0 where the gate inquires in execution mode, unless `Impatience` has it sooner."""
         keys, level = self.keys, tensordict.get(self.keys.level, None)
         shape = (*keys.learners(tensordict), 1)
         price = shaped(read(tensordict, keys.price), shape, keys.price) if level is None else level
@@ -81,7 +93,10 @@ class InquiryGate(_Gate):
             inquiry = self.dru(logit, None if executing() else record)
         else:
             distribution = self.dru.distribution(logit.detach())
-            margin = logit if executing() else distribution.probs - torch.rand_like(logit)
+            if executing():
+                margin = distribution.logits + tensordict.get(self.keys.urge, 0)
+            else:
+                margin = distribution.probs - torch.rand_like(logit)
             inquiry = self.dru(margin)  # `Bernoulli.sample` would crash on a NaN
             record = distribution.log_prob(inquiry)
         return self.inquire(tensordict, inquiry).set(self.record_key, record)
@@ -92,6 +107,41 @@ class InquiryGate(_Gate):
             tensordict.set(self.keys.inquiry, self.dru(self.logit(tensordict), record))
             return None
         return Decision(self.get_dist(tensordict), read(tensordict, self.keys.inquiry), record)
+
+
+class Impatience(MosaicModule):
+    """Keeps `"inquiry_urge"` `[*B, 1]`, so that a gate in execution mode does not wait for ever.
+
+    Where a look can wait, a sampled gate learns to ask soon by a small chance at each step, and a
+    threshold would never pass that. So each step without a purchase adds to the log-odds that the
+    threshold sees. The sum halves every 16 steps, and a purchase clears it. Put it after a binary
+    `InquiryGate` that has a memory. Sampling is not changed.
+
+    Args:
+        strength: a step adds this times `-log(1 - p)`, where p was its chance of an inquiry.
+        learners: `(N,)` for a group.
+    """
+
+    def __init__(
+        self,
+        strength: float = DEFAULTS.impatience,
+        *,
+        learners: tuple[int, ...] = (),
+        keys: Keys = KEYS,
+    ) -> None:
+        super().__init__()
+        self.strength, self.learners, self.keys = number("strength", strength), learners, keys
+        self.in_keys = [keys.urge, keys.inquiry, beside(keys.inquiry, "log_prob")]
+        self.out_keys = [upcoming(keys.urge)]
+
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        return self.primer({self.keys.urge: 1}, self.learners, self.keys)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        urge = read(tensordict, self.keys.urge, UNCARRIED)
+        inquiry, log_prob = (read(tensordict, key) for key in self.in_keys[1:])
+        urge = (FADING * urge).sub(log_prob, alpha=self.strength).where(inquiry == 0, 0)
+        return tensordict.set(self.out_keys[0], urge)
 
 
 class RandomGate(_Gate):

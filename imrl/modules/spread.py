@@ -186,7 +186,8 @@ class PriceSpread(MosaicModule):
             kind, logarithm = read(batch, keys.kind), cost_of(batch, keys).log() - self.middle
             active = batch.get(keys.active, True)
             dear = (kind == RANGED) & (logarithm > self.top[at] - WIDTH / 8) & active
-            asked, draws = (dear & (chance_of(batch, keys) > 0.5)).sum(), (dear & drawn).sum()
+            opens = chance_of(batch, keys).logit() + batch.get(keys.urge, 0) > 0
+            asked, draws = (dear & opens).sum(), (dear & drawn).sum()
             # Most batches of a long episode may hold no purchase. So one stands for a few draws.
             standing = self.excess[at].clamp(max=1) * 0.5**draws
             self.excess[at] = standing + (asked - DEMAND * draws)

@@ -22,7 +22,7 @@ _PAPER = {
     "price_ceiling": None, "message_advantage": "explorer", "trust_region": 0.0, "warmup": 0,
     "ramp": 0,
 }  # fmt: skip
-ADDED = {"share_trunk", "raw_readings", "spread", "free_frames", "price_form"}  # since format 1
+ADDED = {"share_trunk", "raw_readings", "spread", "free_frames", "price_form", "impatience"}
 PRICES = ("price_scale", "price_ceiling")  # which were in a unit that was measured
 _GONE = ("reward_scale", "warmup", "ramp", "gate_sampling")
 
@@ -44,6 +44,7 @@ def for_weights(config: Config, old: Settings, unit: float) -> Config:
         share_trunk=False,
         raw_readings=True,
         price_form="softplus",
+        impatience=0.0,
         price_scale=old["price_scale"] * unit,
         price_ceiling=old["price_ceiling"] and old["price_ceiling"] * unit,
         free_frames=old["warmup"] + old["ramp"],

@@ -17,6 +17,7 @@ from imrl.modules import (
     Clock,
     ExplorerMessage,
     FixedPrice,
+    Impatience,
     InformationValue,
     InquiryGate,
     MessageMemory,
@@ -99,7 +100,13 @@ class _Builder:
         )
         timed = kept or env.random_play.deadline
         clock = [Clock(learners=env.learners, keys=self.keys)] if timed else []
-        return [*prices, *gates, *messages, *recurrence, actor, *actions, *clock]
+        waits = config.impatience and (kept or recurrence)
+        urges = [
+            Impatience(config.impatience, learners=env.learners, keys=gate.keys)
+            for gate in find(nn.ModuleList(gates), InquiryGate)
+            if waits and gate.decides
+        ]
+        return [*prices, *gates, *messages, *recurrence, actor, *actions, *urges, *clock]
 
     def head(self, key: NestedKey, outputs: int, **options: Any) -> dict[str, Any]:
         """A module's `net` and `view`."""
