@@ -137,6 +137,7 @@ def test_an_actor_of_the_users_own_that_ignores_the_mask_is_refused(tiny, tmp_pa
     )
     with pytest.raises(imrl.ImrlError, match="'action_mask' forbids"):
         imrl.train(**tiny | {"env": task}, setup=careless, out=tmp_path)
+    assert not [*tmp_path.iterdir()]
 
 
 def test_the_distance_from_a_lone_bound_is_learned_by_its_logarithm():

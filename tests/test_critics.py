@@ -98,3 +98,15 @@ def late_resets():
 )
 def test_the_critic_gets_the_time_if_episodes_terminate_at_a_fixed_one(source, timed):
     assert ("episode_clock" in made(source)[2].in_keys) == timed
+
+
+def test_a_run_keeps_its_clock_whatever_is_measured_later(tiny, tmp_path, monkeypatch, brisk):
+    def own(config, env):
+        return imrl.make_policy(config, env)
+
+    task, folder = own_tasks.Plain, tmp_path
+    imrl.train(**tiny | {"env": task, "frames": 128}, setup=own, out=folder)
+    monkeypatch.setattr("imrl.envs.random_play._has_deadline", lambda *_: False)
+    runs = [imrl.load(folder, setup=own, env=env) for env in (None, task)]
+    runs.append(imrl.train(resume=folder, setup=own, env=task, frames=256))
+    assert all(find(run.policy, imrl.Clock) for run in runs)

@@ -7,6 +7,7 @@ from pathlib import Path
 import old_tasks
 import pytest
 import torch
+from torchrl.envs import ExplorationType, set_exploration_type
 
 import imrl
 from imrl import ImrlError
@@ -218,6 +219,29 @@ def test_an_old_sweep_goes_on_with_its_begun_and_its_unbegun_runs(tmp_path, bris
     for name in ("price_ceiling", "price_scale", "free_frames"):
         with pytest.raises(ImrlError, match=f"holds a run with {name}="):
             lay_out(plan(study | {name: 5}))
+
+
+def test_an_old_study_takes_its_prices_in_todays_unit(tmp_path):
+    old = read_json(FIXTURES / "c623502" / "categories" / "config.json")  # 0.01 of a unit of 50
+    given = "num_envs steps minibatch lr hidden message_size final_episodes frames".split()
+    study = {name: old[name] for name in given} | {"envs": old["env"], "setups": "immarl"}
+    (config,) = plan(study := study | {"out": tmp_path})
+    shutil.copytree(FIXTURES / "c623502" / "categories", config.out)
+    lay_out(plan(study | {"price_scale": 0.5}))
+    with pytest.raises(ImrlError, match=r"price_scale=0\.5, not 0\.01"):
+        lay_out(plan(study | {"price_scale": 0.01}))
+
+
+def test_an_old_run_with_a_lone_bound_takes_the_actions_that_it_took(copy):
+    run = imrl.load(folder := copy("bounds"), allow_import=True)
+    then, steps = (
+        torch.load(folder / "outputs.pt"),
+        imrl.make_env(run.env, 20).carry(run.policy).reset(),
+    )
+    steps.update({key: then["steps"][key] for key in ("observation", "state")})
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        actions = run.policy(steps)["action"]
+    torch.testing.assert_close(actions, then["actor"].chunk(2, -1)[0], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2"])

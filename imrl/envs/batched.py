@@ -77,6 +77,11 @@ class TaskEnv(EnvBase):
         """The findings of a little random play, on a copy of this environment with a fixed seed."""
         return self.player()
 
+    @cached_property
+    def deadline(self) -> bool:
+        """Whether episodes terminate at a fixed time. A run keeps the one that it began with."""
+        return self.random_play.deadline
+
     @property
     def scales(self) -> Scales:
         """The typical sizes of a reward and of a return, at the default discount."""
@@ -107,6 +112,7 @@ class TaskEnv(EnvBase):
             "grid": list(engine.grid) if self.on_grid else None,
             "centred": engine.centred,
             "scales": list(self.scales),
+            "deadline": self.deadline,
         }
 
     def is_one_hot(self, key: NestedKey) -> bool:

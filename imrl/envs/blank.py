@@ -36,6 +36,7 @@ def blank_env(description: dict[str, Any], num_envs: int | None = None) -> TaskE
     joined = {name: _key(key) for name, key in description["joined"].items()}
     env = TaskEnv(task, Views(task, engine, lenses, joined), _refuse)
     env.player, env.known_scales = partial(_zeros, env), Scales(*description["scales"])
+    env.deadline = description.get("deadline", False)
     env.started = True  # so that a step gives the same advice as a reset
     return env
 

@@ -129,18 +129,27 @@ def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
     free = {"out", "frames", "wandb_group", *MOVABLE, *unchanged, *unplaced}  # a study may move
     free |= unused_by(dict(wanted))
     if old := folder.notes().get("format_1"):  # it was laid out with that format's defaults
-        old = format_1.defaults() | old
-        held |= format_1.for_weights(stored, old, unit=1).model_dump(include=format_1.ADDED)
+        old, given = format_1.defaults() | old, wanted.model_dump(exclude_unset=True)
         held |= {name: old[name] for name in format_1.defaults()}
-        asked = format_1.defaults(wanted.preset) | wanted.model_dump(exclude_unset=True)
-        # Once the run has gone on, it also has its prices in today's unit.
-        free |= {name for name in format_1.PRICES if asked[name] == (getattr(stored, name) or 0)}
+        restated = given.keys() & format_1.RESTATED if folder.checkpoint.exists() else set()
+        if restated:
+            today = format_1.for_weights(stored, old, _unit(folder, old))
+            held |= today.model_dump(include=restated)
+        asked = format_1.defaults(wanted.preset) | given
+        free |= format_1.RESTATED - restated
     for name, value in asked.items():
         if name in Config.model_fields and name not in free and value != held[name]:
             raise ImrlError(
                 f"{folder.path} holds a run with {name}={held[name]}, not {value}. "
                 "Give the study another folder."
             )
+
+
+def _unit(folder: RunFolder, old: format_1.Settings) -> float:
+    """That of the prices in a run of format 1."""
+    from imrl.training.checkpoint import read_checkpoint  # which imports torch
+
+    return old["reward_scale"] or read_checkpoint(folder).get("scales", [1])[0]
 
 
 def _require_not_past(folder: RunFolder, stored: Config, frames: int) -> None:

@@ -42,8 +42,9 @@ class Report:
         """Write results.csv, summary.md, and each figure as PNG and PDF, over any old report."""
         folder = Path(out).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        for name, kind in product(self.undrawn, KINDS) if (folder / "results.csv").exists() else ():
-            (folder / f"{name}.{kind}").unlink(missing_ok=True)
+        if (folder / "results.csv").exists():
+            for name, kind in product(self.undrawn, KINDS):
+                (folder / f"{name}.{kind}").unlink(missing_ok=True)
         table = self.table.copy()
         for name in ("env", "setup"):
             table[name] = table[name].str.replace(_FORMULA, "'", regex=True)

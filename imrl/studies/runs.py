@@ -135,9 +135,9 @@ def _summary(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | No
         return None
     summary = read_json(folder.summary)
     summary["frames"] = _number(summary, "frames", "summary.json")
-    planned = settings.get("frames")  # which another algorithm may use for anything
-    if isinstance(planned, int | float) and summary["frames"] < planned:
-        return None
+    with suppress(ImrlError):  # another algorithm may mean anything by "frames"
+        if summary["frames"] < _number(settings, "frames", "config.json"):
+            return None
     if math.isnan(_number(summary, "return", "summary.json")):
         raise ImrlError("summary.json needs 'return', as a finite number.")
     return summary

@@ -14,7 +14,7 @@ _NOT_A_VARIANT = BOOKKEEPING | {"env", "setup", "seed", "format_version", "run_i
 _LENGTH = ("frames", "anneal_start", "anneal_end", "earlier_frames")
 _LABEL = re.compile(
     r"(^|[\W_])(name|id|(log|out)?dir|path|folder|timestamp|date|seed|pid|host|url)s?$"
-    r"|(^|\.|(start|end|wall)_?)time$",
+    r"|(^|\.|(start|end|wall|launch|creation)_?)time$|ed_at$",
     re.I,
 )
 

@@ -125,8 +125,9 @@ def record_task(folder: RunFolder, env: TaskEnv) -> None:
 
 
 def require_recorded_task(folder: RunFolder, env: TaskEnv) -> None:
-    """Refuse another task than the run's, if it has a record of that."""
+    """Refuse another task than the run's, if it has a record of that, whose `deadline` it keeps."""
     if trained := recorded_env(folder):
         with reading(folder.task):
             require_same_task(env, read_json(folder.task))
         require_same_order(env, trained)
+        env.deadline = trained.deadline

@@ -22,8 +22,9 @@ _PAPER = {
     "price_ceiling": None, "message_advantage": "explorer", "trust_region": 0.0, "warmup": 0,
     "ramp": 0,
 }  # fmt: skip
-ADDED = {"share_trunk", "raw_readings", "spread", "free_frames", "price_form", "impatience"}
-PRICES = ("price_scale", "price_ceiling")  # which were in a unit that was measured
+_PRICES = ("price_scale", "price_ceiling")  # which were in a unit that was measured
+# Today's settings that a run of format 1 lacked, or had in another unit.
+RESTATED = {*_PRICES, *"share_trunk raw_readings spread free_frames price_form impatience".split()}
 _GONE = ("reward_scale", "warmup", "ramp", "gate_sampling")
 
 
@@ -35,7 +36,7 @@ def defaults(preset: Any = None, frames: int = 1_000_000) -> Settings:
 
 def lasting(old: Settings) -> Settings:
     """The settings that mean today what they did."""
-    return {name: value for name, value in (_DEFAULTS | old).items() if name not in _GONE + PRICES}
+    return {name: value for name, value in (_DEFAULTS | old).items() if name not in _GONE + _PRICES}
 
 
 def for_weights(config: Config, old: Settings, unit: float) -> Config:
@@ -45,8 +46,8 @@ def for_weights(config: Config, old: Settings, unit: float) -> Config:
         raw_readings=True,
         price_form="softplus",
         impatience=0.0,
-        price_scale=old["price_scale"] * unit,
-        price_ceiling=old["price_ceiling"] and old["price_ceiling"] * unit,
+        # Rounded, so that each equals the product as a user would write it.
+        **{name: old[name] and float(f"{old[name] * unit:.12g}") for name in _PRICES},
         free_frames=old["warmup"] + old["ramp"],
         # After a spread, a gate of the user's own would read a level where it learned a price.
         spread=config.preset != "paper" and not config.factory,

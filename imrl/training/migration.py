@@ -146,6 +146,10 @@ def migration(folder: RunFolder, state: dict[str, Any], env: TaskEnv) -> Migrati
             "differ now, so train it anew.",
             *(folder.path, wrong),
         )
+    env.deadline = False
+    if env.engine.actions.endless:  # every number was then unbounded, and clipped
+        spec = Unbounded(env.action_shape, env.device)
+        env.full_action_spec = env.full_action_spec.clone().set(env.sets[0].action, spec)
     if _was_grid(env):
         env.objects, env.engine.centred = objects, True
     if _read_magnitudes(env):  # the networks are chosen from these two

@@ -7,7 +7,6 @@ from numbers import Real
 from typing import Any
 from zlib import crc32
 
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
@@ -17,6 +16,7 @@ from imrl.errors import ImrlError
 from imrl.modules.actions import actions_of
 from imrl.training.environments import TRUST
 from imrl.training.folder import RunFolder
+from imrl.training.rollouts import Rollouts
 from imrl.training.setups import Factory, checked
 
 
@@ -49,10 +49,11 @@ def own_critic(
     return critic
 
 
-def require_legal(batch: TensorDictBase, env: TaskEnv) -> None:
-    """Refuse an actor that took a masked action in `batch`."""
-    keys = env.sets[0]
+def require_legal(rollouts: Rollouts, steps: int) -> None:
+    """Refuse an actor that ignores an action mask, as an untrained one soon shows."""
+    env, keys = rollouts.env, rollouts.env.sets[0]
     if keys.mask in env.views.lenses:
+        batch, rollouts.now = rollouts.take(steps), env.reset()
         choices = actions_of(env.action_spec).to(env.device)
         illegal = choices.code(batch.get(keys.action)).bool() & ~batch.get(keys.mask)
         if (illegal & batch.get(keys.active, True)).any():

@@ -92,6 +92,8 @@ def load(
         with fitting(files):
             old = migration(files, state, opened)
         config = old.settings(config) if old else config
+        if trained:
+            opened.deadline = trained.deadline
         # The checkpoint holds all that random play would tell the default networks.
         shapes = trained if trained and not config.factory else opened
         policy = (factory or make_policy)(config, shapes)

@@ -98,14 +98,8 @@ class _Builder:
             context=list(context),
             keys=env.sets,
         )
-        timed = kept or env.random_play.deadline
-        clock = [Clock(learners=env.learners, keys=self.keys)] if timed else []
-        waits = config.impatience and (kept or recurrence)
-        urges = [
-            Impatience(config.impatience, learners=env.learners, keys=gate.keys)
-            for gate in find(nn.ModuleList(gates), InquiryGate)
-            if waits and gate.decides
-        ]
+        clock = [Clock(learners=env.learners, keys=self.keys)] if kept or env.deadline else []
+        urges = self.urges(gates) if config.impatience else []
         return [*prices, *gates, *messages, *recurrence, actor, *actions, *urges, *clock]
 
     def head(self, key: NestedKey, outputs: int, **options: Any) -> dict[str, Any]:
@@ -181,6 +175,14 @@ class _Builder:
                 )
             )
         return gates
+
+    def urges(self, gates: Chain) -> Chain:
+        """A look can wait only for a gate that reads a memory."""
+        return [
+            Impatience(self.config.impatience, learners=self.env.learners, keys=gate.keys)
+            for gate in find(nn.ModuleList(gates), InquiryGate)
+            if gate.decides and {gate.keys.kept, self.keys.own("history_before")} & {*gate.context}
+        ]
 
     def message(self, keys: Keys) -> Chain:
         """What makes or reads one explorer's message, and any memory of it."""

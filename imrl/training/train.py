@@ -24,7 +24,7 @@ from imrl.training.folder import RunFolder, whole_batches
 from imrl.training.footprint import require_room
 from imrl.training.loop import Callback, Loop
 from imrl.training.migration import migration
-from imrl.training.own import objects, require_critic, setup_name, stored_factory
+from imrl.training.own import objects, require_critic, require_legal, setup_name, stored_factory
 from imrl.training.run import Run
 from imrl.training.setups import Factory, checked
 from imrl.training.threads import threads
@@ -88,6 +88,8 @@ def _start(
         config = placed(config).replace(num_envs=env.engine.count)
         # First, so that bad settings leave no folder behind.
         trainer = Trainer(config, env, setup and checked(setup), critic)
+        if config.factory:
+            require_legal(trainer.rollouts, config.steps)
         folder = RunFolder.for_new_run(config).absolute()
         with folder.locked():
             folder.require_unused()

@@ -14,7 +14,7 @@ from imrl.modules import advance_schedules, execution_mode
 from imrl.objectives import PPOUpdate
 from imrl.seeding import forked_rngs, seed_all
 from imrl.training.losses import make_loss
-from imrl.training.own import own_critic, require_legal
+from imrl.training.own import own_critic
 from imrl.training.rollouts import Rollouts
 from imrl.training.setups import Factory, make_policy
 from imrl.transforms import InformationMarket, InformationMetrics, MetricLog
@@ -82,8 +82,6 @@ class Trainer:
         """Collect a batch and learn from it."""
         begun = time.perf_counter()
         batch = self.collect()
-        if not self.frames:  # an untrained actor that ignores a mask soon shows it
-            require_legal(batch, self.env)
         self.update.lr = self.config.learning_rate(self.frames)
         self.loss.entropy_coeff.fill_(self.config.entropy_coeff * self.update.lr / self.config.lr)
         self.losses = self.update(batch)
