@@ -27,7 +27,7 @@ def said(run, earned, eq, frontier, trained=None, paid=0.0, at_price=None):
     summary = point(earned, eq) | {"paid": paid, "episodes": 1000, "frontier": frontier}
     summary["net_return"] = earned - paid
     net = trained or summary["net_return"]
-    rows = [{"frames": run.frames, "train/episodes": 500, "train/net_return": net}]
+    rows = [{"frames": run.frames, "train/episodes": 40, "train/net_return": net}]
     return symptom(replace(run, summary=summary), rows, lambda: CHANCE, at_price)
 
 

@@ -19,6 +19,7 @@ from imrl.transforms.metrics import sellers
 FRONTIER_EPISODES = 128  # at each price, in a summary
 PAGE = "docs/troubleshooting.md"
 FEWEST_FRAMES, FEWEST_EPISODES = 10_000, 50  # a smaller run is a trial, and shows nothing
+FEWEST_LATE = 10  # episodes in the last tenth of training, which are few if they are long
 RANDOM_EPISODES, RANDOM_STEPS = 512, 5000
 SOLVED = 0.9  # a return on MiniGrid
 ALWAYS = 0.99  # an EQ
@@ -98,7 +99,7 @@ def _overpaying(run: Run, summary: Row) -> str | None:
 def _disagreeing(run: Run, summary: Row, rows: list[Row], chance: Returns) -> str | None:
     late = [row for row in rows if row["frames"] > 0.9 * run.frames and row.get("train/episodes")]
     count = sum(row["train/episodes"] for row in late)
-    if count < FEWEST_EPISODES or run.config.budget:  # a budget sets another price
+    if count < FEWEST_LATE or run.config.budget:  # a budget sets another price
         return None
     # A gate that is sampled buys some messages at a loss, which raises its gross return.
     trained = sum(row["train/net_return"] * row["train/episodes"] for row in late) / count
