@@ -87,9 +87,7 @@ def _start(
     with _opened(config, source, count) as env:
         config = placed(config).replace(num_envs=env.engine.count)
         # First, so that bad settings leave no folder behind.
-        trainer = Trainer(config, env, setup and checked(setup), critic)
-        if config.factory:
-            require_legal(trainer.rollouts, config.steps)
+        trainer = _untrained(config, env, setup and checked(setup), critic)
         folder = RunFolder.for_new_run(config).absolute()
         with folder.locked():
             folder.require_unused()
@@ -97,6 +95,13 @@ def _start(
             folder.write_config(config, trial_id(), objects=objects(setup, critic))
             write_checkpoint(folder, trainer.state_dict())
             return loop(trainer, folder).run()
+
+
+def _untrained(config: Config, env: TaskEnv, factory: Factory | None, critic: Any) -> Trainer:
+    trainer = Trainer(config, env, factory, critic)
+    if config.factory:
+        require_legal(trainer.rollouts, config.steps)
+    return trainer
 
 
 def _resume(
@@ -145,7 +150,7 @@ def _resume(
                         trainer.load_state_dict(state)
                 folder.drop_rows_after(trainer.frames)
             else:
-                trainer = Trainer(config, env, factory, critic)
+                trainer = _untrained(config, env, factory, critic)
                 record_task(folder, env)
                 notes = folder.notes() | {"format_1": None}  # it has no old weights
                 folder.write_config(config, folder.read_config()[1], **notes)
