@@ -78,7 +78,9 @@ def test_bounded_actions_fill_their_range_with_the_density_of_torchrls_tanh_norm
 def test_each_dimension_keeps_its_own_bounds_and_its_density_fits_its_draws(low, high):
     spec = Bounded(torch.tensor([low, -math.inf]), torch.tensor([high, math.inf]))
     action = acted(spec, [0.2, 0, -0.5, 0])[1]["action"]
-    assert low < action[:, 0].min() and action[:, 0].max() < high and action.abs().max() < 30
+    assert low < action[:, 0].min() and action[:, 0].max() < high and action[:, 1].abs().max() < 10
+    lone = (low > -LARGEST) != (high < LARGEST)  # the distance from such a bound is log-normal
+    assert action[:, 0].abs().max() < (30 if lone else 10)
     assert action[:, 1].min() < -3 and action[:, 1].max() > 3
 
     actor, step = acted(spec[:1], [0.2, -0.5])

@@ -133,8 +133,10 @@ def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
         held |= {name: old[name] for name in format_1.defaults()}
         restated = given.keys() & format_1.RESTATED if folder.checkpoint.exists() else set()
         if restated:
-            today = format_1.for_weights(stored, old, _unit(folder, old))
-            held |= today.model_dump(include=restated)
+            from imrl.training.checkpoint import read_checkpoint  # which imports torch
+
+            unit = format_1.unit_of(old, read_checkpoint(folder))
+            held |= format_1.for_weights(stored, old, unit).model_dump(include=restated)
         asked = format_1.defaults(wanted.preset) | given
         free |= format_1.RESTATED - restated
     for name, value in asked.items():
@@ -143,13 +145,6 @@ def _require_same(folder: RunFolder, stored: Config, wanted: Config) -> None:
                 f"{folder.path} holds a run with {name}={held[name]}, not {value}. "
                 "Give the study another folder."
             )
-
-
-def _unit(folder: RunFolder, old: format_1.Settings) -> float:
-    """That of the prices in a run of format 1."""
-    from imrl.training.checkpoint import read_checkpoint  # which imports torch
-
-    return old["reward_scale"] or read_checkpoint(folder).get("scales", [1])[0]
 
 
 def _require_not_past(folder: RunFolder, stored: Config, frames: int) -> None:

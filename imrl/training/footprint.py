@@ -13,6 +13,7 @@ from imrl.errors import require_memory
 from imrl.nn.bag import table_rows
 from imrl.nn.encoders import is_image
 from imrl.training.losses import critic_views
+from imrl.training.setups import mask_of
 
 BASE = 0.6e9  # bytes, of Python with PyTorch loaded
 FRAME_COPIES = 4  # a frame and its successor, each as collected and as stacked
@@ -41,7 +42,7 @@ def footprint(config: Config, env: TaskEnv) -> float:
     views = sum(each.shape[1:].numel() * each.dtype.itemsize for each in specs.values(True, True))
     keeps = config.keep_message or bool(env.prices)
     side = sold * (config.message_size + 12) * (1 + keeps) + hidden * config.recurrent
-    side += actions * (5 * sold * keeps + (env.sets[0].mask in env.views.lenses))
+    side += actions * (5 * sold * keeps + len(mask_of(env)))
     frame = views * (1 + keeps) + 4 * learners * (side + hidden)
 
     weights, passes = learners * hidden * (actions + side) + 6 * hidden**2 * config.recurrent, []

@@ -39,6 +39,11 @@ def lasting(old: Settings) -> Settings:
     return {name: value for name, value in (_DEFAULTS | old).items() if name not in _GONE + _PRICES}
 
 
+def unit_of(old: Settings, state: dict[str, Any]) -> float:
+    """That of the prices of a run with the `old` settings, whose checkpoint is `state`."""
+    return old["reward_scale"] or state.get("scales", [1.0])[0]
+
+
 def for_weights(config: Config, old: Settings, unit: float) -> Config:
     """`config`, with the networks and the prices of a run whose `old` prices were in `unit`."""
     return config.replace(

@@ -48,7 +48,7 @@ class Migration:
     def __init__(self, old: format_1.Settings, state: dict[str, Any], env: TaskEnv) -> None:
         self.old, self.state, self.env = format_1.defaults() | old, state, env
         scales = Scales(*state.get("scales", ()))
-        self.unit = self.old["reward_scale"] or scales.reward
+        self.unit = format_1.unit_of(self.old, state)
         env.known_scales = Scales(self.unit, max(scales.value, self.unit))
         self.buffers = {_last(key): each for key, each in state["policy"].items()}
         self.pressure = float(self.buffers.get("pressure", 0))

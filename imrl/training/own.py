@@ -17,7 +17,7 @@ from imrl.modules.actions import actions_of
 from imrl.training.environments import TRUST
 from imrl.training.folder import RunFolder
 from imrl.training.rollouts import Rollouts
-from imrl.training.setups import Factory, checked
+from imrl.training.setups import Factory, checked, mask_of
 
 
 def setup_name(factory: Factory) -> str:
@@ -52,7 +52,7 @@ def own_critic(
 def require_legal(rollouts: Rollouts, steps: int) -> None:
     """Refuse an actor that ignores an action mask, as an untrained one soon shows."""
     env, keys = rollouts.env, rollouts.env.sets[0]
-    if keys.mask in env.views.lenses:
+    if mask_of(env):
         batch, rollouts.now = rollouts.take(steps), env.reset()
         choices = actions_of(env.action_spec).to(env.device)
         illegal = choices.code(batch.get(keys.action)).bool() & ~batch.get(keys.mask)
