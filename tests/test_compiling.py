@@ -186,6 +186,15 @@ def test_a_compiled_update_recovers_from_a_batch_that_is_not_finite(traced_only)
     assert all(each.isfinite().all() for each in trainer.loss.parameters())
 
 
+def test_a_compiled_update_at_a_rate_of_0_leaves_the_weights_as_they_are(traced_only):
+    config = imrl.Config(**SMALL, setup="standard", compile=True)
+    trainer = Trainer(config, imrl.make_env("MiniGrid-Empty-5x5-v0", 8, 0))  # with unused rows
+    before = [each.detach().clone() for each in trainer.update.weights]
+    trainer.update.lr = 0
+    trainer.update(trainer.collect())
+    torch.testing.assert_close(trainer.update.weights, before, atol=1e-15, rtol=0)
+
+
 def test_a_compiled_run_learns_and_resumes_exactly(tmp_path):
     settings = {"env": "MiniGrid-Empty-5x5-v0", "setup": "standard", "frames": 20_480, "lr": 0.005}
     settings |= {"num_envs": 16, "minibatch": 128, "hidden": 16, "compile": True, "log_every": 4096}

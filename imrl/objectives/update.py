@@ -17,6 +17,10 @@ from imrl.keys import upcoming
 from imrl.objectives.chain import require_frozen
 from imrl.objectives.ppo import MosaicPPOLoss
 
+# One tensor under the names of all its numbers, since a graph is slow to hand over many.
+Outputs = dict[tuple[str, ...], Tensor]
+LEAST_RATE = 1e-20  # Adam's differentiable form divides by the rate
+
 
 class NonFiniteLoss(ImrlError):
     """The loss or its gradient is NaN or infinite. Weights and buffers are as before the batch."""
@@ -91,10 +95,11 @@ class PPOUpdate:
                 critic.follow(at, targets, batch.get(upcoming(loss.sets[0].reward)))
         # Adam's fused kernel is the faster alone. Its differentiable form is plain arithmetic.
         form = {"fused": not self.native, "foreach": False, "differentiable": self.native}
-        self.optimizer.param_groups[0].update(form, lr=self.rate.fill_(self.lr))
+        self.rate.fill_(max(self.lr, LEAST_RATE))
+        self.optimizer.param_groups[0].update(form, lr=self.rate)
         frames = _as_rows(frames, loss.recurrent)
         plain = partial(self._step_on, frames)
-        step: Callable[[Tensor], dict[str, Tensor]] = plain
+        step: Callable[[Tensor], Outputs] = plain
         if self.compiled is not None:
             self.compiled.refresh()  # the optimiser may have been given other moments
             step = self.compiled.on(frames, dict(frames.items(True, True)))
@@ -103,8 +108,9 @@ class PPOUpdate:
             for _ in range(self.epochs)
             for at in _shuffled(frames, self.minibatch)
         ]
-        means = torch.stack([each for row in rows for each in row.values()]).view(len(rows), -1)
-        log = dict(zip(rows[0], means.mean(0).tolist(), strict=True))
+        [names] = rows[0]
+        means = torch.stack([row[names] for row in rows]).mean(0)
+        log = dict(zip(names, means.tolist(), strict=True))
         if not all(map(math.isfinite, log.values())):
             for tensor, good in zip(learned, before, strict=True):
                 tensor.detach().copy_(good)
@@ -118,8 +124,9 @@ class PPOUpdate:
         ]
         return [*self.loss.parameters(), *self.loss.buffers(), *moments, self.rate]
 
-    def _step_on(self, frames: TensorDictBase, rows: Tensor) -> dict[str, Tensor]:
-        return self.step(_gathered(frames, rows))
+    def _step_on(self, frames: TensorDictBase, rows: Tensor) -> Outputs:
+        outputs = self.step(_gathered(frames, rows))
+        return {tuple(outputs): torch.stack(list(outputs.values()))}
 
     @torch.enable_grad()
     def step(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
