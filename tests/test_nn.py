@@ -150,6 +150,17 @@ def test_the_operators_equal_the_one_hot_product_and_its_transpose(name, key):
     torch.testing.assert_close(spread, marks.T @ values, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "dtype"), [(1, torch.float32), (64, torch.float32), (100, torch.float64)]
+)
+def test_the_operators_take_any_width_and_precision(played, hidden, dtype):
+    env, steps = played
+    grids = steps["observation"].flatten(0, 1)
+    encoder = GridEncoder(grids.shape[1:], env.objects, hidden).to(dtype)
+    expected = one_hot(grids, *layout(encoder)).to(dtype) @ encoder.weight
+    assert_same_with_gradients([encoder(grids)], [expected], [encoder.weight])
+
+
 @pytest.mark.parametrize("key", ["observation", "state"])
 def test_the_operators_pass_opcheck(played, key):
     env, steps = played

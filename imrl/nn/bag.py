@@ -5,6 +5,7 @@ another visits only those, forwards and backwards. That makes a whole run severa
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 from minigrid.core.constants import OBJECT_TO_IDX
 from numba import njit
 from torch import Tensor
+
+from imrl.nn.registers import load, plus, store
 
 EMPTY, AGENT = OBJECT_TO_IDX["empty"], OBJECT_TO_IDX["agent"]
 _ONE = np.uintp(1)  # unsigned indices spare Numba a check for negative ones
@@ -120,38 +123,30 @@ def _kind(grid: np.ndarray, x: Any, y: Any, kind_of: np.ndarray) -> int:
     return kind_of[grid[x, y, 0] & 15, grid[x, y, 1] & 7, grid[x, y, 2] & 7]
 
 
-@njit(cache=True)
-def _sum_rows(sums: np.ndarray, table: np.ndarray, rows: np.ndarray, spans: np.ndarray) -> None:
-    """Takes four rows at a time, since storing a sum is slower than adding to it."""
-    for i in range(len(spans)):
-        first, end = spans[i, 0], spans[i, 1]
-        for j in range(sums.shape[1]):
-            sums[i, j] = 0
-        for at in range(first, end - 3, 4):
-            a, b, c, d = _at(rows, at), _at(rows, at + 1), _at(rows, at + 2), _at(rows, at + 3)
-            for j in range(sums.shape[1]):
-                sums[i, j] = sums[i, j] + table[a, j] + table[b, j] + table[c, j] + table[d, j]
-        for at in range(end - (end - first) % 4, end):
-            row = _at(rows, at)
-            for j in range(sums.shape[1]):
-                sums[i, j] += table[row, j]
+@cache
+def _products(width: int) -> tuple[Any, Any]:
+    """The kernels of `_product`, and of its transpose, for rows of `width` numbers."""
 
+    def sum_rows(sums: np.ndarray, table: np.ndarray, rows: np.ndarray, spans: np.ndarray) -> None:
+        for i in range(len(spans)):
+            total = load(table, rows[np.uintp(spans[i, 0])], width)  # every grid has one
+            for at in range(spans[i, 0] + 1, spans[i, 1]):
+                total = plus(total, load(table, rows[np.uintp(at)], width))
+            store(sums, i, total)
 
-@njit(cache=True)
-def _add_to_rows(
-    table: np.ndarray, values: np.ndarray, rows: np.ndarray, spans: np.ndarray
-) -> None:
-    table.reshape(-1)[:] = 0
-    for i in range(len(spans)):
-        for at in range(spans[i, 0], spans[i, 1]):
-            row = _at(rows, at)
-            for j in range(values.shape[1]):
-                table[row, j] += values[i, j]
+    def add_to_rows(
+        table: np.ndarray, values: np.ndarray, rows: np.ndarray, spans: np.ndarray
+    ) -> None:
+        table.reshape(-1)[:] = 0
+        for i in range(len(spans)):
+            value = load(values, i, width)
+            for at in range(spans[i, 0], spans[i, 1]):
+                row = rows[np.uintp(at)]
+                store(table, row, plus(load(table, row, width), value))
 
-
-@njit(inline="always")
-def _at(rows: np.ndarray, at: int) -> np.uintp:
-    return np.uintp(rows[np.uintp(at)])
+    for kernel in (sum_rows, add_to_rows):  # under one name, Numba's cache could mix widths up
+        kernel.__qualname__ = f"{kernel.__name__}_{width}"
+    return njit(sum_rows, cache=True), njit(add_to_rows, cache=True)
 
 
 def _room(shape: Sequence[int]) -> tuple[tuple[int, ...], ...]:
@@ -167,8 +162,8 @@ def _rows(grids: Tensor, kind_of: Tensor, kinds: int, centred: bool) -> tuple[Te
 
 def _product(values: Tensor, rows: Tensor, spans: Tensor, size: int, transposed: bool) -> Tensor:
     """`one_hot` times `values`, or its transpose times them. The result has `size` rows."""
-    result = values.new_empty(size, values.shape[1])
-    kernel = _add_to_rows if transposed else _sum_rows
+    width = values.shape[1]
+    result, kernel = values.new_empty(size, width), _products(width)[transposed]
     kernel(result.numpy(), values.contiguous().numpy(), rows.numpy(), spans.numpy())
     return result
 
