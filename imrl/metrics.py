@@ -27,7 +27,10 @@ def value_of_information(task_return: Tensor | ArrayLike, paid: Tensor | ArrayLi
     tensor([2.3026,    nan,    nan])
     """
     earned, spent = torch.as_tensor(task_return), torch.as_tensor(paid)
-    return torch.where((earned > 0) & (spent > 0), earned.log() - spent.log(), torch.nan)
+    defined = (earned > 0) & (spent > 0)  # elsewhere, a logarithm takes ten times as long
+    return (earned.where(defined, 1).log() - spent.where(defined, 1).log()).where(
+        defined, torch.nan
+    )
 
 
 def per_episode(totals: Tensor) -> dict[str, Tensor]:

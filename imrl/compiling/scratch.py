@@ -20,9 +20,10 @@ def with_lasting_scratch(module: ModuleType) -> Callable[[list[Any]], Any]:
     """The `call` of Inductor's `module`, less the statements that need to run only once.
 
     Those make or view a tensor that is neither an input nor an output. Results stay the caller's.
-    It also calls the kernels of imrl's operators directly.
+    It also calls the kernels of imrl's operators directly, and draws its seeds by a faster name.
     """
     source = Path(module.__file__ or "").read_text()
+    source = source.replace("aten.randint.low_out(", "torch.randint(")
     tree = ast.parse(re.sub(r"torch\.ops\.imrl\.(\w+)\.default", r'kernels["\1"]', source))
     functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
     call = next(each for each in functions if each.name == "call")

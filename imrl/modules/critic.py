@@ -82,6 +82,8 @@ class MosaicCritic(TensorDictModuleBase):
         be charged it. A flat reward is understated, since what a network has to add to its origin,
         it overdoes in unfamiliar states.
         """
+        if self.origins.all():
+            return
         rewards, done = (read(batch, upcoming(key)) for key in (self.sets[0].reward, "done"))
         real = played(batch, self.sets[0]).squeeze(-1)
         ending = batch.get(upcoming("terminated"), done)[real].float().mean()

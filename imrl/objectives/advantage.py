@@ -249,10 +249,11 @@ class MosaicAdvantage(GAE):
         cut, terminated = ends[value.ndim > ends[0][0].ndim]
         following = read(after, side.value).where(cut, value.roll(-1, time))
         # A price's noise lasts, so a longer trace would credit one state with another's sale.
-        lmbda = lmbda * (side == self.learner or self.lessons(batch)[1] is True)
+        # Along the last dimension, which has a length of 1, each step stands alone.
+        traced = side == self.learner or self.lessons(batch)[1] is True
         advantage, target = generalized_advantage_estimate(
             self.gamma, lmbda, value, following, reward.to(value.dtype),
-            cut.expand_as(value), terminated.expand_as(value), time_dim=time,
+            cut.expand_as(value), terminated.expand_as(value), time_dim=time if traced else -1,
         )  # fmt: skip
         band = _band(batch, self.sets) if side == self.learner else None
         member = counted.unsqueeze(-1) if band is None else counted.unsqueeze(-1) & band

@@ -202,9 +202,8 @@ class MetricLog:
         own = torch.ones_like(totals[..., :1], dtype=torch.bool) if kind is None else kind == OWN
         if (real := batch.get(PADDING, None)) is not None:
             own = own & real.reshape(*batch.shape, *[1] * (own.ndim - batch.ndim))
-        self.ended += int(
-            (totals[ended][..., 3] > 0).reshape(-1, own[(0,) * batch.ndim].numel()).any(1).sum()
-        )
+        begun = (episode.get("steps") > 0).reshape(*ended.shape, -1).any(-1)
+        self.ended += int((ended & begun).sum())
         draw = batch.get(self.sets[0].draw, None)  # which tells an episode that was wholly `OWN`
         whole = own if draw is None else own & (draw[..., :1] == OWN)
         self.episodes.append(totals[ended & whole.reshape(*ended.shape, -1).any(-1)].cpu())

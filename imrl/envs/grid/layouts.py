@@ -15,6 +15,7 @@ FIRST_LAYOUTS = 1024
 FRAMES_PER_LAYOUT = 1024
 
 Layout = tuple[np.ndarray, list[int]]
+Layouts = tuple[np.ndarray, np.ndarray]  # grids and facts
 
 
 def draw_level(levels: Sequence[int] | None, rng: np.random.Generator) -> int:
@@ -78,10 +79,8 @@ class LayoutPool:
             self.grids[slot], self.facts[slot] = grids[i], facts[i]
             self.made += 1
             self.frames = max(0, self.frames - FRAMES_PER_LAYOUT)
-        rest = which[due:]
-        slots = (rng.random(len(rest)) * min(self.made, len(self.grids))).astype(np.intp)
-        _copy_rows(self.grids, slots, grids, rest)
-        _copy_rows(self.facts, slots, facts, rest)
+        rest, pool = which[due:], (self.grids[: self.made], self.facts)
+        _draw(pool, rng.random(len(rest)), (grids, facts), rest)
 
 
 def _generate(task: MiniGridEnv, level: int) -> Layout:
@@ -92,11 +91,16 @@ def _generate(task: MiniGridEnv, level: int) -> Layout:
 
 
 @njit(cache=True)
-def _copy_rows(
-    source: np.ndarray, slots: np.ndarray, target: np.ndarray, which: np.ndarray
-) -> None:
-    """`target[which] = source[slots]`, without NumPy's copy in between."""
+def _draw(pool: Layouts, luck: np.ndarray, dealt: Layouts, which: np.ndarray) -> None:
+    """Copy to each index in `which` the layout that its `luck`, from 0 to 1, picks."""
     for at in range(len(which)):
-        old, new = target[which[at]].reshape(-1), source[slots[at]].reshape(-1)
-        for number in range(len(old)):
-            old[number] = new[number]
+        slot = int(luck[at] * len(pool[0]))
+        _copy(pool[0][slot].reshape(-1), dealt[0][which[at]].reshape(-1))
+        _copy(pool[1][slot], dealt[1][which[at]])
+
+
+@njit(inline="always")
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """Numba takes seconds to compile an assignment to a slice."""
+    for at in range(len(target)):
+        target[at] = source[at]
