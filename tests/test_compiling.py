@@ -14,7 +14,7 @@ from torch._inductor import exc
 
 import imrl
 from imrl import compiling, tasks
-from imrl.compiling import native
+from imrl.compiling import native, products
 from imrl.nn import bag
 from imrl.objectives.update import NonFiniteLoss
 from imrl.training.run import Run
@@ -143,13 +143,19 @@ def test_grids_that_a_step_changes_in_place_are_scanned_as_they_are_then():
     torch.testing.assert_close(compiled.on(batch, dict(batch.items()))(at), step(batch, at))
 
 
-def test_a_product_of_any_shape_is_the_matrix_product():
+WAYS = [products.by_sums, *[products.by_onednn] * torch.backends.mkldnn.is_available()]
+
+
+@pytest.mark.parametrize("product", WAYS)
+def test_a_product_of_any_shape_is_the_matrix_product(product):
     for rows, inner, columns in torch.randint(1, 18, (200, 3)).tolist():
         left, right = torch.randn(rows, inner), torch.randn(columns, inner).T
-        torch.testing.assert_close(native.product(left, right), left @ right)
+        torch.testing.assert_close(product(left, right), left @ right)
 
 
-def test_native_code_reads_views_changes_its_state_draws_anew_and_gives_away_its_results():
+def test_native_code_reads_views_changes_its_state_draws_anew_and_gives_away_results(monkeypatch):
+    monkeypatch.setattr(products, "mkl_is_slow", torch.backends.mkldnn.is_available)
+
     def step(given, total):
         x, weight = given["x"].tanh(), given["weight"]
         total.add_(x.sum())
@@ -157,6 +163,7 @@ def test_native_code_reads_views_changes_its_state_draws_anew_and_gives_away_its
             "slices": torch.addmm(weight[0], x[3:, 2:7], weight.exp()[1:6]),
             "transposed": (x[4:].T @ x[:-4, 1:])[1:],
             "expanded": x[:1].expand(2, 9) @ weight,
+            "large": torch.addmm(weight[0, 0], x.repeat(30, 20)[1:].T, x.repeat(30, 20)[:-1]) / 200,
             "one of several": x * weight.exp()[2, 3] - torch.tensor([2.0] * 9),
             "coins": torch.bernoulli(torch.tensor([0.0, 0.3, 1.0]).expand(20_000, 3)),
         }

@@ -1,30 +1,14 @@
 """Compiling a traced graph by Inductor, which is `torch.compile`'s backend."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.inductor_prims import force_stride_order
-from torch._inductor.pattern_matcher import (
-    Arg,
-    CallFunction,
-    Match,
-    PatternMatcherPass,
-    register_graph_pattern,
-)
 
+from imrl.compiling.products import FasterProducts, stored
 from imrl.compiling.scratch import with_lasting_scratch
 from imrl.compiling.toolchain import FLAGS
-
-ROWS = 8  # of a product, whose sums fill a CPU's adders and still fit its registers
-SMALL = 128 * 128  # weights in a layer, past which MKL's use of the cache wins
-LONG = 512  # terms in a sum, past which it does too
-
-aten = torch.ops.aten
-stored = torch.ops._inductor_test.realize.default  # a copy, whose input Inductor works out once
 
 
 def native(traced: fx.GraphModule, examples: list[Any]) -> Any:
@@ -37,7 +21,7 @@ def native(traced: fx.GraphModule, examples: list[Any]) -> Any:
         "alignment_asserts": False,
         "compile_threads": 1,
         **FLAGS,
-        "post_grad_custom_pre_pass": _Inline() if on_cpu else None,
+        "post_grad_custom_pre_pass": FasterProducts() if on_cpu else None,
     }
     compiled = torch._inductor.standalone_compile(
         fx.GraphModule({}, traced.graph),
@@ -62,46 +46,3 @@ def _store_lone_numbers(graph: fx.Graph) -> None:
 
 def _dims(node: fx.Node) -> int | None:
     return getattr(node.meta.get("val"), "ndim", None)
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` as sums, which compile to twice the speed of a small call to MKL.
-
-    Inductor runs sums of one shape in one loop, so the `ROWS` of them share each load of `right`.
-    """
-    if 1 in (*left.shape, *right.shape):  # which can merge with its neighbours
-        return (left.unsqueeze(-1) * right).sum(1)
-    count = next(count for count in range(ROWS, 0, -1) if len(left) % count == 0)
-    rows = stored(left).unflatten(0, (-1, count)).unbind(1)
-    right = force_stride_order(right, (right.shape[1], 1))
-    return torch.stack([(row.unsqueeze(-1) * right).sum(1) for row in rows], 1).flatten(0, 1)
-
-
-def _is_small(match: Match) -> bool:
-    left, right = (each.meta["val"] for each in match.args[-2:])
-    sides = sorted([*left.shape, right.shape[1]])
-    copied = 0 if right.is_contiguous() else right.numel()
-    small = 0 < sides[0] * sides[1] <= SMALL and copied <= SMALL
-    return left.dtype is torch.float32 and small and (len(right) <= LONG or sides[0] == 1)
-
-
-class _Inline(CustomGraphPass):
-    """Replaces the operators for which Inductor would leave its own code."""
-
-    def __call__(self, graph: fx.Graph) -> None:
-        patterns = PatternMatcherPass()
-
-        def inline(pattern: CallFunction, by: Callable[..., Tensor], **options: Any) -> None:
-            register = register_graph_pattern(pattern, pass_dict=patterns, **options)
-            register(lambda match, *args: match.replace_by_example(by, args))
-
-        inline(CallFunction(aten.mm.default, Arg(), Arg()), product, extra_check=_is_small)
-        inline(
-            CallFunction(aten.addmm.default, Arg(), Arg(), Arg(), beta=1, alpha=1),
-            lambda bias, left, right: bias + product(left, right),
-            extra_check=_is_small,
-        )
-        patterns.apply(graph)
-
-    def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from imrl.nn.bag import KERNELS
+from imrl.nn.operators import KERNELS
 
 _LAYOUT = {"empty_strided_cpu", "reinterpret_tensor", "torch"}  # all that such a statement calls
 

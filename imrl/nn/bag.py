@@ -14,7 +14,8 @@ from minigrid.core.constants import OBJECT_TO_IDX
 from numba import njit
 from torch import Tensor
 
-from imrl.nn.registers import load, plus, store
+from imrl.nn.operators import register
+from imrl.nn.simd import load, plus, store
 
 EMPTY, AGENT = OBJECT_TO_IDX["empty"], OBJECT_TO_IDX["agent"]
 _ONE = np.uintp(1)  # unsigned indices spare Numba a check for negative ones
@@ -168,24 +169,13 @@ def _product(values: Tensor, rows: Tensor, spans: Tensor, size: int, transposed:
     return result
 
 
-KERNELS: dict[str, Any] = {}  # by operator, for compiled code to call with no dispatch
-
-
-def _register(name: str, schema: str, kernel: Any, fake: Any) -> Any:
-    KERNELS[name] = kernel
-    torch.library.define(f"imrl::{name}", schema)
-    torch.library.impl(f"imrl::{name}", "cpu", kernel)
-    torch.library.register_fake(f"imrl::{name}", fake)
-    return getattr(torch.ops.imrl, name).default
-
-
-ROWS = _register(
+ROWS = register(
     "rows",
     "(Tensor grids, Tensor kind_of, int kinds, bool centred) -> (Tensor, Tensor)",
     _rows,
     lambda grids, *_: tuple(grids.new_empty(n, dtype=torch.int32) for n in _room(grids.shape)),
 )
-_PRODUCT = _register(
+_PRODUCT = register(
     "product",
     "(Tensor values, Tensor rows, Tensor spans, SymInt size, bool transposed) -> Tensor",
     _product,
