@@ -234,7 +234,8 @@ class TaskEnv(EnvBase):
         del following[self.sets[0].reward]
         if len(ended := done.numpy().nonzero()[0]):
             guarded(self.engine.restart, ended, fresh=False)
-            self.memory = {key: _cleared(each, done) for key, each in self.memory.items()}
+            rows, kept = torch.from_numpy(ended), self.memory.items()
+            self.memory = {key: each.index_fill(0, rows.to(each.device), 0) for key, each in kept}
             following |= self._flags() if self.engine.resets_late else self._look()
             following |= self._unended() | self.memory
         return after, following
