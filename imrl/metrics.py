@@ -27,7 +27,7 @@ def value_of_information(task_return: Tensor | ArrayLike, paid: Tensor | ArrayLi
     tensor([2.3026,    nan,    nan])
     """
     earned, spent = torch.as_tensor(task_return), torch.as_tensor(paid)
-    defined = (earned > 0) & (spent > 0)  # elsewhere, a logarithm takes ten times as long
+    defined = (earned > 0) & (spent > 0)  # the logarithm of 0 takes ten times as long
     return (earned.where(defined, 1).log() - spent.where(defined, 1).log()).where(
         defined, torch.nan
     )

@@ -151,7 +151,7 @@ def test_the_operators_equal_the_one_hot_product_and_its_transpose(name, key):
 
 
 @pytest.mark.parametrize(
-    ("hidden", "dtype"), [(1, torch.float32), (64, torch.float32), (100, torch.float64)]
+    ("hidden", "dtype"), [(1, torch.float32), (100, torch.float64), (300, torch.float32)]
 )
 def test_the_operators_take_any_width_and_precision(played, hidden, dtype):
     env, steps = played

@@ -75,8 +75,9 @@ def _way(match: Match) -> Callable[[Tensor, Tensor], Tensor] | None:
 
 
 def _replace(match: Match, *inputs: fx.Node) -> None:
-    if (way := _way(match)) is not None:
-        match.replace_by_example(lambda *given: sum(given[:-2], way(*given[-2:])), inputs)
+    if way := _way(match):
+        whole = way if len(inputs) == 2 else lambda bias, left, right: bias + way(left, right)
+        match.replace_by_example(whole, inputs)
 
 
 class FasterProducts(CustomGraphPass):

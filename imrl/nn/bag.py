@@ -5,7 +5,6 @@ another visits only those, forwards and backwards. That makes a whole run severa
 """
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from numba import njit
 from torch import Tensor
 
 from imrl.nn.operators import register
-from imrl.nn.simd import load, plus, store
+from imrl.nn.sparse import product
 
 EMPTY, AGENT = OBJECT_TO_IDX["empty"], OBJECT_TO_IDX["agent"]
 _ONE = np.uintp(1)  # unsigned indices spare Numba a check for negative ones
@@ -124,32 +123,6 @@ def _kind(grid: np.ndarray, x: Any, y: Any, kind_of: np.ndarray) -> int:
     return kind_of[grid[x, y, 0] & 15, grid[x, y, 1] & 7, grid[x, y, 2] & 7]
 
 
-@cache
-def _products(width: int) -> tuple[Any, Any]:
-    """The kernels of `_product`, and of its transpose, for rows of `width` numbers."""
-
-    def sum_rows(sums: np.ndarray, table: np.ndarray, rows: np.ndarray, spans: np.ndarray) -> None:
-        for i in range(len(spans)):
-            total = load(table, rows[np.uintp(spans[i, 0])], width)  # every grid has one
-            for at in range(spans[i, 0] + 1, spans[i, 1]):
-                total = plus(total, load(table, rows[np.uintp(at)], width))
-            store(sums, i, total)
-
-    def add_to_rows(
-        table: np.ndarray, values: np.ndarray, rows: np.ndarray, spans: np.ndarray
-    ) -> None:
-        table.reshape(-1)[:] = 0
-        for i in range(len(spans)):
-            value = load(values, i, width)
-            for at in range(spans[i, 0], spans[i, 1]):
-                row = rows[np.uintp(at)]
-                store(table, row, plus(load(table, row, width), value))
-
-    for kernel in (sum_rows, add_to_rows):  # under one name, Numba's cache could mix widths up
-        kernel.__qualname__ = f"{kernel.__name__}_{width}"
-    return njit(sum_rows, cache=True), njit(add_to_rows, cache=True)
-
-
 def _room(shape: Sequence[int]) -> tuple[tuple[int, ...], ...]:
     """The shapes of `rows` and `spans`. A graph needs them fixed, so they suit full grids."""
     return (shape[0] * (shape[1] * shape[2] + 2),), (shape[0], 2)
@@ -161,14 +134,6 @@ def _rows(grids: Tensor, kind_of: Tensor, kinds: int, centred: bool) -> tuple[Te
     return torch.from_numpy(rows), torch.from_numpy(spans)
 
 
-def _product(values: Tensor, rows: Tensor, spans: Tensor, size: int, transposed: bool) -> Tensor:
-    """`one_hot` times `values`, or its transpose times them. The result has `size` rows."""
-    width = values.shape[1]
-    result, kernel = values.new_empty(size, width), _products(width)[transposed]
-    kernel(result.numpy(), values.contiguous().numpy(), rows.numpy(), spans.numpy())
-    return result
-
-
 ROWS = register(
     "rows",
     "(Tensor grids, Tensor kind_of, int kinds, bool centred) -> (Tensor, Tensor)",
@@ -178,7 +143,7 @@ ROWS = register(
 _PRODUCT = register(
     "product",
     "(Tensor values, Tensor rows, Tensor spans, SymInt size, bool transposed) -> Tensor",
-    _product,
+    product,
     lambda values, _, __, size, ___: values.new_empty(size, values.shape[1]),
 )
 

@@ -95,7 +95,7 @@ class PPOUpdate:
                 critic.follow(at, targets, batch.get(upcoming(loss.sets[0].reward)))
         # Adam's fused kernel is the faster alone. Its differentiable form is plain arithmetic.
         form = {"fused": not self.native, "foreach": False, "differentiable": self.native}
-        self.rate.fill_(max(self.lr, LEAST_RATE))
+        self.rate.fill_(self.lr or LEAST_RATE * self.native)
         self.optimizer.param_groups[0].update(form, lr=self.rate)
         frames = _as_rows(frames, loss.recurrent)
         plain = partial(self._step_on, frames)
@@ -126,7 +126,8 @@ class PPOUpdate:
 
     def _step_on(self, frames: TensorDictBase, rows: Tensor) -> Outputs:
         outputs = self.step(_gathered(frames, rows))
-        return {tuple(outputs): torch.stack(list(outputs.values()))}
+        names = tuple(sorted(outputs))
+        return {names: torch.stack([outputs[name] for name in names])}
 
     @torch.enable_grad()
     def step(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
