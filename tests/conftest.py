@@ -8,7 +8,6 @@ import torch
 from imrl.studies.workers import run_one
 from imrl.training import PRELOAD
 
-os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or Inductor compiles a trial for each kind of SIMD
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "disabled"  # the tests of W&B choose their own
 torch.set_num_threads(1)

@@ -19,9 +19,9 @@ def native(traced: fx.GraphModule, examples: list[Any]) -> Any:
         "cpp_wrapper": False,
         "size_asserts": False,
         "alignment_asserts": False,
-        "compile_threads": 1,
         **FLAGS,
-        "post_grad_custom_pre_pass": FasterProducts() if on_cpu else None,
+        # On a GPU, more than one thread would start a pool of processes.
+        **({"post_grad_custom_pre_pass": FasterProducts()} if on_cpu else {"compile_threads": 1}),
     }
     compiled = torch._inductor.standalone_compile(
         fx.GraphModule({}, traced.graph),

@@ -9,8 +9,9 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from imrl.errors import ImrlError
 
-# The trial has these too, so that all kernels share one precompiled header.
-FLAGS = {"cpp.enable_floating_point_contract_flag": "fast"}
+# The trial has these too, so that all kernels share one precompiled header. It also shows whether
+# the compiler knows this CPU's vectors, for which Inductor would build trials for ten seconds.
+FLAGS = {"cpp.enable_floating_point_contract_flag": "fast", "cpp.vec_isa_ok": True}
 LINKING = 3  # seconds, within which another process may still be writing a library
 
 
