@@ -232,10 +232,11 @@ def test_a_run_that_reads_a_mask_is_refused_a_task_without_one(brief, brisk):
     assert imrl.evaluate(brief(imrl.Task(Masked, mask=False)), Masked, episodes=2)["episodes"] == 2
 
 
-def test_a_network_reads_a_mask_of_any_size_at_a_length_of_one():
+@pytest.mark.parametrize("key", ["action_mask", "legal", ("rules", "legal")])
+def test_a_network_reads_a_mask_of_any_size_and_name_at_a_length_of_one(key):
     mask, read = torch.arange(400) < torch.tensor([[1], [400]]), []
-    step = TensorDict(observation=torch.zeros(2, 1), action_mask=mask, batch_size=2)
-    critic = imrl.MosaicCritic(MLP(401, 1), context=["action_mask"])
+    step = TensorDict({"observation": torch.zeros(2, 1), key: mask}, batch_size=2)
+    critic = imrl.MosaicCritic(MLP(401, 1), context=[key], keys=imrl.Keys(mask=key))
     critic.nets[0].register_forward_pre_hook(lambda _, given: read.extend(given[1]))
     critic(step)
     assert [each.max().item() for each in read] == pytest.approx([1, 0.05])

@@ -98,7 +98,7 @@ class MosaicActor(MosaicModule):
 
     def _of_sample(self, tensordict: TensorDictBase) -> Distribution:
         keys, parts = self.keys, received(tensordict, self.sets)
-        outputs = run_net(self.net, tensordict, self.view, parts, self.context)
+        outputs = run_net(self.net, tensordict, self.view, parts, self.context, keys)
         shaped(outputs, (*keys.learners(tensordict), self.actions.inputs), "the actor's net")
         mask = tensordict.get(keys.mask, None)
         mask = None if mask is None else shaped(mask, outputs.shape, keys.mask)

@@ -21,7 +21,8 @@ from imrl.keys import KEYS, Keys, key_sets, path_of, read
 Kind = TypeVar("Kind")
 UNCARRIED = (
     "For a memory, call env.carry(policy) on an environment from make_env, or append TorchRL's "
-    "get_primers_from_module(policy) to any other."
+    "get_primers_from_module(policy) to any other. In a group of N, give its module "
+    "learners=(N,), and name its key under the group."
 )
 
 
@@ -107,18 +108,19 @@ def run_net(
     view: NestedKey,
     parts: Sequence[Tensor] = (),
     context: Sequence[NestedKey] = (),
+    keys: Keys = KEYS,
 ) -> Tensor:
     """`net` on `view`, with `parts` and the entries at `context` as its second argument if any."""
-    second = [*parts, *(_context(tensordict, key) for key in context)]
+    second = [*parts, *(_context(tensordict, key, keys) for key in context)]
     outputs = net(read(tensordict, view), *([torch.cat(second, -1)] if second[1:] else second))
     # Under autocast, a ratio of two probabilities needs more digits than a network has.
     return outputs if outputs.dtype.itemsize >= 4 else outputs.float()
 
 
-def _context(tensordict: TensorDictBase, key: NestedKey) -> Tensor:
+def _context(tensordict: TensorDictBase, key: NestedKey, keys: Keys) -> Tensor:
     """A mask gets a length of 1, or hundreds of legal actions would drown the other inputs."""
     entry = read(tensordict, key, UNCARRIED)
-    is_mask = path_of(key)[-1] == KEYS.mask
+    is_mask = path_of(key) == path_of(keys.mask)
     return nn.functional.normalize(entry.float(), dim=-1) if is_mask else entry
 
 

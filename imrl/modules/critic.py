@@ -70,7 +70,8 @@ class MosaicCritic(TensorDictModuleBase):
         for at, (key, net, view) in enumerate(
             zip(self.out_keys, self.nets, self.views, strict=True)
         ):
-            value = shaped(run_net(net, tensordict, view, (), context), (*shape, 1), key)
+            value = run_net(net, tensordict, view, (), context, self.sets[0])
+            value = shaped(value, (*shape, 1), key)
             tensordict.set(key, self.origins[at].addcmul(value, self.scales[at]))
             shape, context = tensordict.batch_size, ()  # for the explorers
         return tensordict

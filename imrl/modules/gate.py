@@ -74,7 +74,7 @@ class InquiryGate(_Gate):
         keys, level = self.keys, tensordict.get(self.keys.level, None)
         shape = (*keys.learners(tensordict), 1)
         price = shaped(read(tensordict, keys.price), shape, keys.price) if level is None else level
-        logit = run_net(self.net, tensordict, self.view, [price], self.context)
+        logit = run_net(self.net, tensordict, self.view, [price], self.context, keys)
         shaped(logit, shape, keys.inquiry)
         if level is None:
             return logit
