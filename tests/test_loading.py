@@ -185,3 +185,11 @@ def test_a_pickled_environment_goes_on_as_the_original_does(source):
         now = step.clone().set("action", torch.ones(4).long())
         played.append(torch.stack([each.step_and_maybe_reset(now.clone())[0] for _ in range(101)]))
     assert (played[0] == played[1]).all() and played[0]["next", "done"].any()
+
+
+@pytest.mark.parametrize(
+    "call", [imrl.load, imrl.watch, imrl.report, lambda x: imrl.train(resume=x)]
+)
+def test_a_policy_in_place_of_a_folder_is_refused_by_its_type(call):
+    with pytest.raises(ImrlError, match="path, not by Identity"):
+        call(torch.nn.Identity())

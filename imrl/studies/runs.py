@@ -51,7 +51,8 @@ def find_runs(
     records: list[Record] = []
     missing: list[str] = []
     seen = set[Path]()
-    for path in [each for root in folders for each in _run_folders(Path(root), seen, missing)]:
+    roots = [RunFolder(each).path for each in folders]
+    for path in [each for root in roots for each in _run_folders(root, seen, missing)]:
         folder = RunFolder(path)
         try:
             record = _read(folder, rows, missing)

@@ -68,6 +68,8 @@ class RunFolder:
     """A run's folder. It holds no absolute path, so it can be moved."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise ImrlError(f"a run is found by its folder's path, not by {type(path).__name__}.")
         self.path = path = Path(path).expanduser()
         self.config, self.summary = path / "config.json", path / "summary.json"
         self.metrics, self.checkpoint = path / "metrics.jsonl", path / "checkpoint.pt"
