@@ -27,7 +27,7 @@ FOUR_ROOMS = {"env": "MiniGrid-FourRooms-v0"}
 def schedule(args):
     """Every side's."""
     batch = {"num_envs": args.num_envs, "steps": args.steps}
-    return batch | {"epochs": 3, "minibatch": 512, "hidden": 64}
+    return batch | {"epochs": 3, "minibatch": 512, "hidden": args.hidden}
 
 
 def training(args):
@@ -164,6 +164,7 @@ if __name__ == "__main__":
     option("--repeats", type=int, default=3)
     option("--num-envs", type=int, default=128, help="of every side, for training and single")
     option("--steps", type=int, default=32, help="of each environment in a batch")
+    option("--hidden", type=int, default=64, help="units in a layer, on every side")
     option("--cold", action="store_true", help="start with empty caches of compiled code")
     option("--tasks", nargs="+", default=["DoorKey-8x8", "LavaGapS7"], help="for training")
     option("--frames", type=int, default=10**6, help="of imrl's run, for launch and prices")
