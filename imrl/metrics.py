@@ -28,9 +28,8 @@ def value_of_information(task_return: Tensor | ArrayLike, paid: Tensor | ArrayLi
     """
     earned, spent = torch.as_tensor(task_return), torch.as_tensor(paid)
     defined = (earned > 0) & (spent > 0)  # the logarithm of 0 takes ten times as long
-    return (earned.where(defined, 1).log() - spent.where(defined, 1).log()).where(
-        defined, torch.nan
-    )
+    earned, spent = earned.where(defined, 1), spent.where(defined, 1)
+    return (earned.log() - spent.log()).where(defined, torch.nan)
 
 
 def per_episode(totals: Tensor) -> dict[str, Tensor]:
