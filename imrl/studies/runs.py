@@ -70,13 +70,13 @@ def find_runs(
 
 def _run_folders(root: Path, seen: set[Path], missing: list[str]) -> Iterator[Path]:
     """Follows links, and passes over what is `seen` under another name."""
-    if not root.expanduser().is_dir():
+    if not root.is_dir():
         raise ImrlError(f"{root} is not a folder.")
 
     def unreadable(error: OSError) -> None:
         missing.append(f"{error.filename}: left out: {error.strerror}")
 
-    for folder, children, files in os.walk(root.expanduser(), onerror=unreadable, followlinks=True):
+    for folder, children, files in os.walk(root, onerror=unreadable, followlinks=True):
         real, is_run = Path(folder).resolve(), "config.json" in files
         others = (each for each in children if not (is_run and each.startswith(OF_A_RUN)))
         children[:] = [] if real in seen else sorted(others)
